@@ -1,0 +1,1 @@
+"""The built-in backends. Each is an ordinary plugin of the `dispatch.backends` entry-point group."""

@@ -1,0 +1,1 @@
+"""Triton kernels and launch code that use nothing particular to one vendor. Not a plugin."""

@@ -1,0 +1,14 @@
+"""Triton kernels, tuned for Hopper."""
+
+import dispatch
+
+_OPS: dict[str, str] = {}
+
+
+def unsupported(device: dispatch.Device) -> str | None:
+    return None if device.arch == "sm_90" else "needs an NVIDIA Hopper GPU (sm_90)"
+
+
+@dispatch.hookimpl
+def dispatch_backend() -> dispatch.Backend:
+    return dispatch.Backend(name="nvidia", priority=100, ops=_OPS, unsupported=unsupported)

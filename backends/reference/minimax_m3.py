@@ -1,0 +1,179 @@
+"""The MiniMax-M3 indexer ops."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from dispatch.ops.minimax_m3 import BLOCK_TOKENS, INITIAL_SCORE, KEY_WIDTH, LOCAL_SCORE, block_count
+
+from . import nvfp4
+from .indexing import arange, chunks, put, ragged_requests, take
+from .numerics import FP8, best_columns, dot, to_fp8
+
+
+def index_cache_insert(index_k: Tensor, index_cache: Tensor, slot_mapping: Tensor) -> None:
+    for rows in chunks(len(index_k), KEY_WIDTH * 8):
+        keys, slots = index_k[rows], slot_mapping[rows]
+        place = slots // BLOCK_TOKENS, slots % BLOCK_TOKENS
+        if index_cache.dtype == torch.uint8:
+            for region, values in zip(nvfp4.regions(index_cache), nvfp4.quantise(keys), strict=True):
+                put(region, place, values)
+        else:
+            put(index_cache, place, to_fp8(keys) if index_cache.dtype == FP8 else keys)
+
+
+def index_score_decode(
+    q_idx: Tensor,
+    index_cache: Tensor,
+    score: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    init_blocks: int,
+    local_blocks: int,
+    query_len: int,
+    max_seq_len: int,
+) -> None:
+    for batch in _decode_batches(q_idx, block_table, seq_lens, query_len, max_seq_len):
+        batch.write_scores(index_cache, init_blocks, local_blocks, score)
+
+
+def index_score_prefill(
+    q_idx: Tensor,
+    index_cache: Tensor,
+    score: Tensor,
+    block_table: Tensor,
+    cu_seqlens_q: Tensor,
+    seq_lens: Tensor,
+    init_blocks: int,
+    local_blocks: int,
+    max_query_len: int,
+    max_seq_len: int,
+) -> None:
+    for batch in _prefill_batches(q_idx, block_table, cu_seqlens_q, seq_lens, max_seq_len):
+        batch.write_scores(index_cache, init_blocks, local_blocks, score)
+
+
+def index_topk_decode(
+    score: Tensor, topk_idx: Tensor, seq_lens: Tensor, *, max_seq_len: int, query_len: int
+) -> None:
+    visible = _visible_tokens(seq_lens[: score.shape[1] // query_len], query_len)
+    index_topk_prefill(score, topk_idx, max_seq_len=max_seq_len, num_valid_pages=_blocks(visible).flatten())
+
+
+def index_topk_prefill(score: Tensor, topk_idx: Tensor, *, max_seq_len: int, num_valid_pages: Tensor) -> None:
+    heads, tokens, k = topk_idx.shape
+    width = block_count(max_seq_len)
+    for rows in chunks(tokens, heads * width):
+        scores = score[:, rows, :width].nan_to_num(-math.inf, math.inf, -math.inf)
+        topk_idx[:, rows] = best_columns(scores, num_valid_pages[rows], k, larger_first=True)
+
+
+def index_select_decode(
+    q_idx: Tensor,
+    index_cache: Tensor,
+    topk_idx: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    init_blocks: int,
+    local_blocks: int,
+    query_len: int,
+    max_seq_len: int,
+) -> None:
+    for batch in _decode_batches(q_idx, block_table, seq_lens, query_len, max_seq_len):
+        batch.write_best(index_cache, init_blocks, local_blocks, topk_idx)
+
+
+def index_select_prefill(
+    q_idx: Tensor,
+    index_cache: Tensor,
+    topk_idx: Tensor,
+    block_table: Tensor,
+    cu_seqlens_q: Tensor,
+    seq_lens: Tensor,
+    init_blocks: int,
+    local_blocks: int,
+    max_query_len: int,
+    max_seq_len: int,
+) -> None:
+    topk_idx.fill_(-1)
+    for batch in _prefill_batches(q_idx, block_table, cu_seqlens_q, seq_lens, max_seq_len):
+        batch.write_best(index_cache, init_blocks, local_blocks, topk_idx)
+
+
+class _Batch:
+    """Consecutive query rows: the last Q tokens of each of R requests."""
+
+    def __init__(self, q_idx: Tensor, rows: slice, table: Tensor, seq_lens: Tensor) -> None:
+        self.rows, self.table, self.seq_lens = rows, table, seq_lens.long()
+        self.queries = q_idx[rows].double().unflatten(0, (len(table), -1))  # [R, Q, H, 128]
+        self.visible = _visible_tokens(seq_lens, self.queries.shape[1])  # [R, Q]
+
+    def write_scores(self, cache: Tensor, init_blocks: int, local_blocks: int, score: Tensor) -> None:
+        width = self.table.shape[1]
+        limit = _blocks(self.seq_lens)[:, None].expand_as(self.visible).reshape(-1, 1)
+        cells = score[:, self.rows, :width]
+        scores = self._scores(cache, init_blocks, local_blocks)
+        cells.copy_(torch.where(arange(width, score) < limit, scores, cells))
+
+    def write_best(self, cache: Tensor, init_blocks: int, local_blocks: int, topk_idx: Tensor) -> None:
+        index_topk_prefill(
+            self._scores(cache, init_blocks, local_blocks),
+            topk_idx[:, self.rows],
+            max_seq_len=self.table.shape[1] * BLOCK_TOKENS,
+            num_valid_pages=_blocks(self.visible).flatten(),
+        )
+
+    def _scores(self, cache: Tensor, init_blocks: int, local_blocks: int) -> Tensor:
+        """`[H, R * Q, blocks]`, with the forced and invisible blocks marked."""
+        requests, query_len, heads, _ = self.queries.shape
+        width = self.table.shape[1]
+        scores = self.queries.new_empty((requests, query_len, heads, width), dtype=torch.float32)
+        visible = self.visible[..., None, None]
+        for blocks in chunks(width, requests * BLOCK_TOKENS * max(KEY_WIDTH, query_len * heads)):
+            pages = take(cache, self.table[:, blocks])
+            keys = nvfp4.dequantise(pages) if cache.dtype == torch.uint8 else pages
+            dots = dot(self.queries.flatten(1, 2), keys.flatten(1, 2)).unflatten(1, (query_len, heads))
+            tokens = arange(slice(blocks.start * BLOCK_TOKENS, blocks.stop * BLOCK_TOKENS), cache)
+            dots.masked_fill_(tokens >= visible, -math.inf)
+            scores[..., blocks] = dots.unflatten(-1, (-1, BLOCK_TOKENS)).amax(-1)
+        block = arange(width, cache)
+        scores.masked_fill_(block < init_blocks, INITIAL_SCORE)
+        scores.masked_fill_(block >= _blocks(visible) - local_blocks, LOCAL_SCORE)
+        scores.masked_fill_(block >= _blocks(visible), -math.inf)
+        return scores.flatten(0, 1).transpose(0, 1)
+
+
+def _decode_batches(
+    q_idx: Tensor, block_table: Tensor, seq_lens: Tensor, query_len: int, max_seq_len: int
+) -> Iterator[_Batch]:
+    tokens, heads, _ = q_idx.shape
+    width = block_count(max_seq_len)
+    per_request = max(query_len * heads * max(width, BLOCK_TOKENS), BLOCK_TOKENS * KEY_WIDTH)
+    for requests in chunks(tokens // query_len, per_request):
+        rows = slice(requests.start * query_len, requests.stop * query_len)
+        yield _Batch(q_idx, rows, block_table[requests, :width], seq_lens[requests])
+
+
+def _prefill_batches(
+    q_idx: Tensor, block_table: Tensor, cu_seqlens_q: Tensor, seq_lens: Tensor, max_seq_len: int
+) -> Iterator[_Batch]:
+    """Each piece of a request's rows is a decode step of that request, as long as it then was."""
+    tokens, heads, _ = q_idx.shape
+    for request, owned, length in ragged_requests(cu_seqlens_q, seq_lens, tokens):
+        width = block_count(min(length, max_seq_len))
+        for piece in chunks(owned.stop - owned.start, heads * max(width, BLOCK_TOKENS)):
+            rows = slice(owned.start + piece.start, owned.start + piece.stop)
+            later = owned.stop - rows.stop
+            seen = block_count(max(0, min(length - later, max_seq_len)))
+            one = slice(request, request + 1)
+            yield _Batch(q_idx, rows, block_table[one, :seen], seq_lens[one].long() - later)
+
+
+def _visible_tokens(seq_lens: Tensor, query_len: int) -> Tensor:
+    return (seq_lens.long()[:, None] - query_len + 1 + arange(query_len, seq_lens)).clamp(min=0)
+
+
+def _blocks(tokens: Tensor) -> Tensor:
+    return -(-tokens // BLOCK_TOKENS)

@@ -1,0 +1,82 @@
+"""What dispatching costs the host, beside a bare `torch.library` op with the same arguments.
+
+    python benchmarks/host_cost.py [--device cuda]
+
+Both run a kernel that does nothing, with a new `max_seq_len` on every call.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+
+import torch
+
+import dispatch
+
+GOAL = 1.25
+"""The most that a dispatched call may cost, checks included, in bare `torch.library` calls."""
+CALLS, ROUNDS = 2_000, 101
+LIMIT = 131_072
+
+
+def do_nothing(*_: object) -> None:
+    pass
+
+
+def arguments(cache_dtype: torch.dtype, device: str) -> tuple[torch.Tensor, ...]:
+    with torch.device(device):
+        return (
+            torch.empty(128, 1, 128, dtype=torch.float8_e4m3fn),
+            torch.empty(4, 128, 72 if cache_dtype == torch.uint8 else 128, dtype=cache_dtype),
+            torch.empty(1, 128, LIMIT // 128),
+            torch.empty(32, LIMIT // 128, dtype=torch.int32),
+            torch.empty(32, dtype=torch.int32),
+        )
+
+
+def callers(tensors: tuple[torch.Tensor, ...]) -> dict[str, Callable[[int], object]]:
+    q, cache, score, table, lengths = tensors
+    bare = torch.ops.host_cost.score.default
+    return {
+        "torch.library": lambda n: bare(q, cache, score, table, lengths, 0, 1, 4, n),
+        "dispatch.op": lambda n: dispatch.op(
+            "index_score_decode", q, cache, score, table, lengths, 0, 1, 4, n
+        ),
+        "dispatch.ops": lambda n: dispatch.ops.index_score_decode(
+            q, cache, score, table, lengths, 0, 1, 4, n
+        ),
+    }
+
+
+def microseconds(calls: dict[str, Callable[[int], object]]) -> dict[str, float]:
+    """The fastest round of each. The rounds take turns, so that a busy machine slows all alike."""
+    best = dict.fromkeys(calls, float("inf"))
+    for _ in range(ROUNDS):
+        for name, call in calls.items():
+            start = time.perf_counter()
+            for max_seq_len in range(LIMIT - CALLS, LIMIT):
+                call(max_seq_len)
+            best[name] = min(best[name], (time.perf_counter() - start) * 1e6 / CALLS)
+    return best
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", default="cpu")
+    device = parser.parse_args().device
+    library = torch.library.Library("host_cost", "DEF")
+    library.define(
+        "score(Tensor q, Tensor cache, Tensor(a!) score, Tensor table, Tensor lengths,"
+        " int init_blocks, int local_blocks, int query_len, int max_seq_len) -> ()"
+    )
+    library.impl("score", do_nothing, torch.device(device).type.upper())
+    with dispatch.registered(dispatch.Backend("no-op", 1000, {"index_score_decode": do_nothing})):
+        for cache, dtype in ("nvfp4", torch.uint8), ("fp8", torch.float8_e4m3fn):
+            times = microseconds(callers(arguments(dtype, device)))
+            for name, cost in times.items():
+                print(f"{cache:6}{name:15}{cost:5.2f} µs {cost / times['torch.library']:5.2f}x")
+    print(f"goal: at most {GOAL}x")
+
+
+if __name__ == "__main__":
+    main()

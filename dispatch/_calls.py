@@ -1,0 +1,32 @@
+"""The entry points that take an op by name."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+from ._registry import OPS, find_op
+from ._selection import Explanation
+
+
+def op(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Run an op on the best backend for its tensors' device. `dispatch.ops` documents each one."""
+    return (OPS.get(name) or find_op(name)).call(*args, **kwargs)
+
+
+def explain(name: str, /, *args: Any, **kwargs: Any) -> Explanation:
+    """Check a call and say which backend would take it, and why no other. Runs nothing."""
+    declared = find_op(name)
+    device, args, kwargs = declared.check(*args, **kwargs)
+    return declared.route(device).explain(args, kwargs)
+
+
+def warmup(name: str, /, *args: Any, **kwargs: Any) -> None:
+    """Compile what calls like this one will need, at any batch size or length. Runs nothing."""
+    declared = find_op(name)
+    device, args, kwargs = declared.check(*args, **kwargs)
+    implementation = declared.route(device).choose(args, kwargs)
+    if implementation.warmup:
+        if declared.result_tensors:
+            kwargs["out"] = declared.allocate(*args, **kwargs)
+        run = partial(cast(Callable[..., None], implementation.run), *args, **kwargs)
+        cast(Callable[..., None], implementation.warmup)(run)

@@ -1,0 +1,184 @@
+"""Turns an op's annotations into straight-line Python that checks a call.
+
+Every call is checked, and a loop over the annotations would cost several times the launch that follows.
+So the checks are written out as source, once, the way `dataclasses` writes `__init__`.
+"""
+
+import inspect
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ._parameters import Parameter
+from .arguments import ArgumentError, Layout
+
+Rule = Callable[..., None]
+"""A further check. Its parameters name the arguments and sizes that it is given."""
+
+NO_BACKWARD = "requires grad, but the op has no backward pass; call it under torch.no_grad()"
+
+_SCALAR_KINDS: dict[type, Any] = {
+    int: numbers.Integral,
+    float: numbers.Real,
+    bool: (numbers.Integral, np.bool_),
+    str: str,
+}
+
+
+class Checks:
+    """`lines` check the arguments, normalise the scalars and leave the tensors' device in `_device`."""
+
+    def __init__(self, parameters: Sequence[Parameter], rules: Sequence[Rule]) -> None:
+        self.lines: list[str] = []
+        self.namespace: dict[str, Any] = {
+            "_Tensor": torch.Tensor,
+            "_ArgumentError": ArgumentError,
+            "_grad_enabled": torch.is_grad_enabled,
+            "_plain_scalar": _plain_scalar,
+            "_check_strides": _check_strides,
+            "_wrong_dtype": _wrong_dtype,
+            "_refuse_gradients": _refuse_gradients,
+        }
+        self._known: set[str] = set()
+        self._waiting = list(rules)
+        tensors = [p for p in parameters if p.layout]
+        self._anchor = next(p.name for p in tensors if not p.optional)
+        for parameter in parameters:
+            if not parameter.layout:
+                self._add(parameter, self._scalar(parameter))
+        for parameter in sorted(tensors, key=lambda p: p.name != self._anchor):
+            self._add(parameter, self._tensor(parameter))
+        if self._waiting:
+            raise TypeError(f"{self._waiting[0].__name__} asks for a name that is no argument or size")
+        self._gradients([p for p in tensors if _may_be_floating(p)])
+
+    def _add(self, parameter: Parameter, source: Iterator[str]) -> None:
+        """Add one argument's lines, then each rule that has all its inputs now."""
+        known_before, lines = set(self._known), list(source)
+        if parameter.optional and lines:
+            lines = [f"if {parameter.name} is not None:", *(f"    {line}" for line in lines)]
+            self._known = known_before
+        self.lines += lines
+        self._known.add(parameter.name)
+        for rule in list(self._waiting):
+            inputs = list(inspect.signature(rule).parameters)
+            if self._known.issuperset(inputs):
+                self._waiting.remove(rule)
+                self.lines.append(f"{self._constant(rule)}({', '.join(inputs)})")
+
+    def _constant(self, value: object) -> str:
+        name = f"_constant{len(self.namespace)}"
+        self.namespace[name] = value
+        return name
+
+    def _scalar(self, parameter: Parameter) -> Iterator[str]:
+        name, kind, bounds = parameter.name, parameter.type.__name__, parameter.bounds
+        if parameter.type is not object:
+            yield f"if type({name}) is not {kind}: {name} = _plain_scalar({name!r}, {name}, {kind})"
+        if bounds:
+            wrong = f"not {self._number(bounds.low)} <= {name} <= {self._number(bounds.high)}"
+            yield _fail(wrong, f"{name} is {{{name}}}, but must be from {bounds.low} to {bounds.high}")
+        if choices := parameter.choices:
+            message = f"{name} is {{{name}!r}}, but must be one of {', '.join(map(repr, choices))}"
+            yield _fail(f"{name} not in {choices!r}", message)
+
+    def _number(self, value: float) -> str:
+        return repr(value) if isinstance(value, int) else self._constant(value)
+
+    def _tensor(self, parameter: Parameter) -> Iterator[str]:
+        name, layout = parameter.name, parameter.layout
+        assert layout is not None
+        yield _fail(
+            f"not isinstance({name}, _Tensor)", f"{name} is a {{type({name}).__name__}}, not a tensor"
+        )
+        if name == self._anchor:
+            yield f"_device = {name}.device"
+        else:
+            message = f"{name} is on {{{name}.device}}, but must be on {{_device}} with {self._anchor}"
+            yield _fail(f"{name}.device != _device", message)
+        if layout.dtypes:
+            allowed = self._allowed_dtypes(layout)
+            yield f"if {name}.dtype not in {allowed}: raise _wrong_dtype({name!r}, {name}, {allowed})"
+        if layout.shape != "...":
+            yield from self._shape(name, [size.strip() for size in layout.shape.split(",")])
+        if layout.written or not layout.any_strides:
+            check = f"_check_strides({name!r}, {name}, {layout.any_strides}, {layout.written})"
+            yield f"if not {name}.is_contiguous(): {check}"
+
+    def _allowed_dtypes(self, layout: Layout) -> str:
+        if not any(isinstance(dtype, str) for dtype in layout.dtypes):
+            return self._constant(layout.dtypes)
+        each = [f"{d}.dtype" if isinstance(d, str) else self._constant(d) for d in layout.dtypes]
+        return f"({', '.join(each)},)"
+
+    def _shape(self, name: str, sizes: list[str]) -> Iterator[str]:
+        targets, mismatches, needed = [], [], []
+        for axis, size in enumerate(sizes):
+            if size == "_" or (size.isidentifier() and size not in self._known):
+                self._known.add(size)
+                targets.append(size)
+                needed.append("any" if size == "_" else size)
+                continue
+            at_least, expression = size.startswith(">="), size.removeprefix(">=").strip()
+            targets.append(f"_size{axis}")
+            mismatches.append(f"_size{axis} {'<' if at_least else '!='} ({expression})")
+            needed.append(f"{'at least ' * at_least}{{{expression}}}")
+        got = f"{name} has shape {{list({name}.shape)}}"
+        yield f"try: {', '.join(targets)}, = {name}.shape"
+        wrong_rank = f"{got}, but must have {len(sizes)} dimensions: [{', '.join(sizes)}]"
+        yield f"except ValueError: raise _ArgumentError(f{wrong_rank!r}) from None"
+        if mismatches:
+            yield _fail(" or ".join(mismatches), f"{got}, but must have [{', '.join(needed)}]")
+
+    def _gradients(self, tensors: list[Parameter]) -> None:
+        if tensors:
+            tests = [f"{p.name} is not None and " * p.optional + f"{p.name}.requires_grad" for p in tensors]
+            named = ", ".join(f"{p.name}={p.name}" for p in tensors)
+            self.lines.append(f"if _grad_enabled() and ({' or '.join(tests)}): _refuse_gradients({named})")
+
+
+def _refuse_gradients(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if isinstance(value, torch.Tensor) and value.requires_grad:
+            raise ArgumentError(f"{name} {NO_BACKWARD}")
+
+
+def _fail(condition: str, message: str) -> str:
+    return f"if {condition}: raise _ArgumentError(f{message!r})"
+
+
+def _may_be_floating(parameter: Parameter) -> bool:
+    dtypes = parameter.layout.dtypes if parameter.layout else ()
+    return not dtypes or any(isinstance(dtype, str) or dtype.is_floating_point for dtype in dtypes)
+
+
+def _plain_scalar(name: str, value: Any, kind: type) -> Any:
+    """The built-in twin of a NumPy scalar or the like. A tensor is refused: reading it would stall."""
+    fits = isinstance(value, _SCALAR_KINDS[kind]) and not isinstance(value, bool)
+    if not fits or (kind is bool and value not in (0, 1)):
+        got = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
+        raise ArgumentError(f"{name} is {got}, but must be of type {kind.__name__}")
+    return kind(value)
+
+
+def _wrong_dtype(name: str, tensor: torch.Tensor, allowed: tuple[torch.dtype, ...]) -> ArgumentError:
+    needed = " or ".join(map(str, allowed))
+    return ArgumentError(f"{name} has dtype {tensor.dtype}, but must have {needed}")
+
+
+def _check_strides(name: str, tensor: torch.Tensor, any_strides: bool, written: bool) -> None:
+    strides, shape = tensor.stride(), tensor.shape
+    if not any_strides and strides[-1] != 1 and shape[-1] > 1:
+        raise ArgumentError(f"{name} has strides {strides}, but its last stride must be 1")
+    if written:
+        span = 1
+        for stride, size in sorted(zip(strides, shape, strict=True)):
+            if size > 1 and stride < span:
+                raise ArgumentError(
+                    f"{name} has shape {list(shape)} and strides {strides}, but it is written, "
+                    "so it must not overlap itself"
+                )
+            span += stride * (size - 1)

@@ -1,0 +1,133 @@
+"""`declare`: everything about an op follows from one annotated function."""
+
+import functools
+import inspect
+import linecache
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+
+from . import _registry, _tracing
+from ._checks import Checks, Rule
+from ._device import describe
+from ._parameters import parameters_of, result_tensor_count
+from ._selection import Route, named_backend
+from .arguments import ArgumentError
+
+Declared = TypeVar("Declared", bound=Callable[..., Any])
+Checked = tuple[torch.device, tuple[Any, ...], dict[str, Any]]
+
+
+def declare(*rules: Rule, values: Rule | None = None) -> Callable[[Declared], Declared]:
+    """Declare an op, and replace the function by one that dispatches it.
+
+    The signature gives the arguments, annotated from `dispatch.arguments`. The body only allocates
+    and returns the result; an op that works in place has none but its docstring.
+
+    Args:
+        rules: Checks that the annotations cannot express. Each raises `ArgumentError`. Its parameters
+            name the arguments and sizes that it is given.
+        values: Checks values on the device, under `DISPATCH_DEBUG=1`. Its parameters name arguments.
+    """
+
+    def register(function: Declared) -> Declared:
+        if function.__name__ in _registry.OPS:
+            raise ValueError(f"the op {function.__name__!r} is declared already")
+        op = _registry.OPS[function.__name__] = Op(function, rules, values)
+        return cast(Declared, op.call)
+
+    return register
+
+
+class Op:
+    """A declared op, with the three functions that are written out from its signature."""
+
+    call: Callable[..., Any]
+    """What users call."""
+    call_eagerly: Callable[..., Any]
+    """The same, but it never enters `torch.library`."""
+    check: Callable[..., Checked]
+    """Returns the device and the arguments as a backend gets them, less `out`."""
+
+    def __init__(self, function: Callable[..., Any], rules: Sequence[Rule], values: Rule | None) -> None:
+        self.name = function.__name__
+        self.allocate = function
+        self.signature = inspect.signature(function, eval_str=True)
+        self.parameters = parameters_of(function)
+        self.result_tensors = result_tensor_count(self.signature.return_annotation)
+        self.routes: dict[tuple[str | None, torch.device], Callable[..., None]] = {}
+        self._value_rule = values
+        self._write_functions(Checks(self.parameters, rules), _tracing.register(self))
+
+    def route(self, device: torch.device) -> Route:
+        return Route(self.name, describe(device), named_backend.get())
+
+    def _find_runner(self, device: torch.device) -> Callable[..., None]:
+        with _registry.lock:
+            run = self.route(device).runner()
+            if self._value_rule and _debugging() and device.type != "meta":
+                run = functools.partial(self._check_values_and_run, self._value_rule, run, device)
+            self.routes[named_backend.get(), device] = run
+        return run
+
+    def _check_values_and_run(
+        self, rule: Rule, run: Callable[..., None], device: torch.device, /, *args: Any, **kwargs: Any
+    ) -> None:
+        if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
+            given = dict(zip(self.signature.parameters, args, strict=False)) | kwargs
+            try:
+                rule(*(given[name] for name in inspect.signature(rule).parameters))
+            except ArgumentError as error:
+                raise ValueError(f"{self.name}: {error}") from None
+        run(*args, **kwargs)
+
+    def _write_functions(self, checks: Checks, call_traced: Callable[..., Any]) -> None:
+        positional = [p.name for p in self.parameters if not p.keyword_only]
+        keywords = [p.name for p in self.parameters if p.keyword_only]
+        header = ", ".join([*positional, *["*"] * bool(keywords), *keywords])
+        pairs = ", ".join(f"{name}={name}" for name in keywords)
+        passed = ", ".join(filter(None, [*positional, pairs]))
+        checked = [
+            "try:",
+            *(f"    {line}" for line in checks.lines),
+            "except _ArgumentError as _error:",
+            f"    raise ValueError(f'{self.name}: {{_error}}') from None",
+        ]
+        run = ["_run = _routes.get((_named_backend(), _device)) or _find_runner(_device)"]
+        if self.result_tensors:
+            run += [f"_out = _allocate({passed})", f"_run({passed}, out=_out)", "return _out"]
+        else:
+            run += [f"_run({passed})"]
+        everything = ", ".join(p.name for p in self.parameters)
+        bodies = {
+            "call": [f"if _is_compiling(): return _call_traced({everything})", *checked, *run],
+            "call_eagerly": [*checked, *run],
+            "check": [*checked, f"return _device, ({', '.join(positional)},), dict({pairs})"],
+        }
+        namespace = checks.namespace | {
+            "__name__": __name__,
+            "_is_compiling": torch.compiler.is_compiling,
+            "_call_traced": call_traced,
+            "_routes": self.routes,
+            "_named_backend": named_backend.get,
+            "_find_runner": self._find_runner,
+            "_allocate": self.allocate,
+        }
+        for role, body in bodies.items():
+            lines = [f"def {self.name}({header}):\n", *(f"    {line}\n" for line in body)]
+            setattr(self, role, self._compile(f"<{self.name}.{role}>", lines, dict(namespace)))
+
+    def _compile(self, filename: str, lines: list[str], namespace: dict[str, Any]) -> Callable[..., Any]:
+        linecache.cache[filename] = (0, None, lines, filename)  # Tracebacks then show the source.
+        exec(compile("".join(lines), filename, "exec"), namespace)
+        function = namespace[self.name]
+        function.__defaults__ = self.allocate.__defaults__
+        function.__kwdefaults__ = self.allocate.__kwdefaults__
+        return functools.update_wrapper(function, self.allocate)
+
+
+@functools.cache
+def _debugging() -> bool:
+    return os.environ.get("DISPATCH_DEBUG", "").lower() not in ("", "0", "false", "no", "off")

@@ -1,0 +1,24 @@
+"""The errors and warnings that the library raises."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class DispatchWarning(UserWarning):
+    """A plugin is broken, or a GPU call runs on the reference backend."""
+
+
+class BackendError(ValueError, RuntimeError):
+    """No backend, or not the one that was named, can take a call."""
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
+    """Say that `name` is unknown, with the near names, or all names where none is near."""
+    names = sorted(known)
+    near = difflib.get_close_matches(str(name), names)
+    hint = f"did you mean {' or '.join(near)}?" if near else f"known: {', '.join(names)}"
+    return f"unknown {kind} {name!r}; {hint}"
+
+
+def describe_error(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"

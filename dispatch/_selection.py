@@ -1,0 +1,177 @@
+"""Chooses the implementation for a call: by the tensors' device once, then by the arguments each time."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple, cast
+
+from . import _registry
+from ._backend import Backend, Implementation
+from ._device import Device
+from ._errors import BackendError, DispatchWarning, describe_error
+
+named_backend: ContextVar[str | None] = ContextVar("dispatch.use", default=None)
+_warned: set[str] = set()
+
+
+@contextmanager
+def use(backend: str) -> Iterator[None]:
+    """Run every op of this thread or task on one backend. A call that it cannot take is an error."""
+    token = named_backend.set(_registry.find_backend(backend).name)
+    try:
+        yield
+    finally:
+        named_backend.reset(token)
+
+
+@contextmanager
+def registered(backend: Backend) -> Iterator[Backend]:
+    """Add a backend to the whole process for the length of the block, with no package to install."""
+    with _registry.lock:
+        _registry.plugins().add(backend)
+        _registry.forget_routes()
+    try:
+        yield backend
+    finally:
+        with _registry.lock:
+            del _registry.plugins().backends[backend.name]
+            _registry.forget_routes()
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Which backend takes a call, and why each of the others does not."""
+
+    op: str
+    device: Device
+    backend: str | None
+    """None if the call would fail for want of a backend."""
+    implementation: Implementation | None
+    reasons: Mapping[str, str]
+
+    def __str__(self) -> str:
+        choice = f"{self.backend} ({self.implementation.name})" if self.implementation else "no backend"
+        others = "".join(f"\n  {name}: {reason}" for name, reason in self.reasons.items())
+        return f"{self.op} on {self.device}: {choice}{others}"
+
+
+class Candidate(NamedTuple):
+    backend: str
+    implementation: Implementation | None
+    refusal: str | None = None
+    """Why there is no implementation for this device."""
+    broken: bool = False
+
+
+class Route:
+    """The candidates for one op on one device, in order. Those after a sure taker are never imported."""
+
+    def __init__(self, op: str, device: Device, named: str | None) -> None:
+        self.op, self.device = op, device
+        self.named = named or _backend_of_process()
+        self.candidates: list[Candidate] = []
+        self.passed_over: dict[str, str] = {}
+        if self.named:
+            _registry.find_backend(self.named)
+        settled = False
+        for backend in _registry.backends():
+            if self.named not in (None, backend.name):
+                self.passed_over[backend.name] = f"{self.named} was named by use() or DISPATCH_BACKEND"
+            elif settled or (backend.priority < 0 and not self.named):
+                self.passed_over[backend.name] = f"lower priority ({backend.priority})"
+            else:
+                for candidate in _candidates(backend, op, device):
+                    self.candidates.append(candidate)
+                    if settled := bool(candidate.implementation and not candidate.implementation.declines):
+                        break
+
+    def explain(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Explanation:
+        chosen, reasons = None, dict[str, str]()
+        for candidate in self.candidates:
+            backend, implementation, refusal, _ = candidate
+            if chosen:
+                reasons.setdefault(backend, f"comes after {chosen.backend} in priority")
+                continue
+            if implementation and implementation.declines:
+                refusal = cast(Callable[..., str | None], implementation.declines)(*args, **kwargs)
+            if refusal:
+                reasons[backend] = f"{reasons[backend]}; {refusal}" if backend in reasons else refusal
+            else:
+                chosen = candidate
+        if chosen is None:
+            return Explanation(self.op, self.device, None, None, reasons | self.passed_over)
+        reasons.pop(chosen.backend, None)
+        return Explanation(
+            self.op, self.device, chosen.backend, chosen.implementation, reasons | self.passed_over
+        )
+
+    def choose(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Implementation:
+        """What `explain` names, or an error. Warns of a slow fallback or a broken backend on the way."""
+        choice = self.explain(args, kwargs)
+        if choice.implementation is None:
+            raise BackendError(self._no_taker(choice))
+        if choice.backend == _registry.REFERENCE and not self.named and self._on_accelerator():
+            causes = "; ".join(
+                f"{name}: {why}" for name, why in choice.reasons.items() if name not in self.passed_over
+            )
+            _warn_once(f"{self.op} runs on the slow reference backend on {self.device.type}: {causes}")
+        else:
+            for candidate in self.candidates:
+                if candidate.broken:
+                    _warn_once(f"{self.op} skips backend {candidate.backend}: {candidate.refusal}")
+        return choice.implementation
+
+    def runner(self) -> Callable[..., None]:
+        """The function that calls go to: the implementation itself, unless the arguments matter."""
+        if any(c.implementation and c.implementation.declines for c in self.candidates):
+            return self._choose_and_run
+        return cast(Callable[..., None], self.choose((), {}).run)
+
+    def _choose_and_run(self, *args: Any, **kwargs: Any) -> None:
+        arguments = {name: value for name, value in kwargs.items() if name != "out"}
+        cast(Callable[..., None], self.choose(args, arguments).run)(*args, **kwargs)
+
+    def _on_accelerator(self) -> bool:
+        return self.device.type not in ("cpu", "meta")
+
+    def _no_taker(self, choice: Explanation) -> str:
+        if self.named:
+            return f"{self.op}: backend {self.named} cannot take this call: {choice.reasons[self.named]}"
+        if not choice.reasons:
+            return f"{self.op}: no backend is installed; install {_registry.DISTRIBUTION} with pip"
+        return str(choice)
+
+
+def _candidates(backend: Backend, op: str, device: Device) -> Iterator[Candidate]:
+    try:
+        refusal = backend.unsupported(device) if backend.unsupported else None
+    except Exception as error:
+        yield Candidate(backend.name, None, f"its device check raised {describe_error(error)}", broken=True)
+        return
+    implementations = backend.implementations(op)
+    if refusal or not implementations:
+        yield Candidate(backend.name, None, refusal or f"does not implement {op}")
+        return
+    for implementation in implementations:
+        try:
+            imported = implementation.imported()
+        except Exception as error:
+            refusal = f"importing {implementation.name} raised {describe_error(error)}"
+            yield Candidate(backend.name, None, refusal, broken=True)
+        else:
+            yield Candidate(backend.name, imported)
+
+
+@cache
+def _backend_of_process() -> str | None:
+    return os.environ.get("DISPATCH_BACKEND") or None
+
+
+def _warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, DispatchWarning, stacklevel=2)

@@ -1,0 +1,176 @@
+"""Makes each op a `torch.ops.dispatch` op, which is entered only while torch traces a call."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from ._checks import NO_BACKWARD
+from ._parameters import Parameter
+
+if TYPE_CHECKING:
+    from ._declaration import Op
+
+_library = torch.library.Library("dispatch", "FRAGMENT")
+# Integers are symbolic, or each new length would recompile.
+_SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
+# torch's functionalisation has an argument of this name, and crashes on an op that has it too.
+_SCHEMA_NAMES = {"mode": "mode_name"}
+
+
+def register(op: "Op") -> Callable[..., Any]:
+    """Define the torch op. Returns its caller, which takes all of the op's arguments by position."""
+    parameters = [p for p in op.parameters if p.type is not object]
+    names = [p.name for p in parameters]
+
+    def new_tensors(function: Callable[..., Any], values: Sequence[Any]) -> Any:
+        """A torch op may not return an argument, so such a result becomes an empty stand-in."""
+        result = function(**dict(zip(names, values, strict=True)))
+        tensors = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
+        new = tuple(tensor.new_empty(0) if _is_one_of(tensor, values) else tensor for tensor in tensors)
+        return new[0] if len(new) == 1 else new or None
+
+    define = _define_mutating if any(p.written for p in parameters) else _define_pure
+    define(
+        op,
+        parameters,
+        lambda values: new_tensors(op.call_eagerly, values),
+        lambda values: new_tensors(op.allocate, values),
+    )
+    return _caller(op, parameters)
+
+
+def _caller(op: "Op", parameters: list[Parameter]) -> Callable[..., Any]:
+    # Dynamo traces `call`, so it closes over plain values only.
+    torch_op = getattr(torch.ops.dispatch, op.name).default
+    op_name, allocate, has_result = op.name, op.allocate, op.result_tensors > 0
+    all_names = tuple(p.name for p in op.parameters)
+    positional = tuple(p.name for p in parameters if not p.keyword_only)
+    keywords = tuple((p.name, _schema_name(p)) for p in parameters if p.keyword_only)
+
+    def call(*values: Any) -> Any:
+        given = dict(zip(all_names, values, strict=True))
+        for name, value in given.items():
+            # The torch op runs with grad mode off, where it would cut the graph in silence.
+            if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+                raise ValueError(f"{op_name}: {name} {NO_BACKWARD}")
+        new = torch_op(*[given[name] for name in positional], **{key: given[name] for name, key in keywords})
+        return _assemble(allocate(**given), new, values) if has_result else None
+
+    return call
+
+
+def _assemble(template: Any, new: Tensor | Sequence[Tensor], arguments: Sequence[Any]) -> Any:
+    """The op's result: `template`, with the torch op's tensors in place of those that it allocated."""
+    leaves, structure = pytree.tree_flatten(template)
+    places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+    for place, tensor in zip(places, [new] if isinstance(new, Tensor) else new, strict=True):
+        if not _is_one_of(leaves[place], arguments):
+            leaves[place] = tensor
+    return pytree.tree_unflatten(leaves, structure)
+
+
+def _is_one_of(tensor: Tensor, values: Sequence[Any]) -> bool:
+    return any(isinstance(value, Tensor) and value is tensor for value in values)
+
+
+Kernel = Callable[[Sequence[Any]], Any]
+"""Takes a value for each of the schema's parameters."""
+
+
+def _define_pure(op: "Op", parameters: list[Parameter], run: Kernel, fake: Kernel) -> None:
+    _library.define(_public_schema(op, parameters), tags=[torch.Tag.needs_exact_strides])
+    _implement(op.name, _with_defaults(parameters, run), _with_defaults(parameters, fake))
+
+
+def _define_mutating(op: "Op", parameters: list[Parameter], run: Kernel, fake: Kernel) -> None:
+    """Define two ops, because Inductor can write a mutated view at the wrong offset.
+
+    The outer op has the public signature. It decomposes into the inner one, which mutates whole
+    tensors and is told the size, stride and offset of each view.
+    """
+    written = [place for place, p in enumerate(parameters) if p.written]
+    inner = f"{op.name}_on_bases"
+    views = [f"SymInt[] {parameters[place].name}_view" for place in written]
+    _library.define(
+        _schema(inner, [*map(_schema_argument, parameters), *views], op.result_tensors),
+        tags=[torch.Tag.needs_exact_strides],
+    )
+
+    def on_views(kernel: Kernel) -> Callable[..., Any]:
+        def rebuild(*given: Any) -> Any:
+            values = list(given[: len(parameters)])
+            for place, view in zip(written, given[len(parameters) :], strict=True):
+                values[place] = _view_of(values[place], view)
+            return kernel(values)
+
+        return rebuild
+
+    def decompose(given: Sequence[Any]) -> Any:
+        values, geometries = list(given), []
+        for place in written:
+            values[place], geometry = _base_of(values[place])
+            geometries.append(geometry)
+        return getattr(torch.ops.dispatch, inner).default(*values, *geometries)
+
+    _implement(inner, on_views(run), on_views(fake))
+    _library.define(_public_schema(op, parameters))
+    _library.impl(op.name, _with_defaults(parameters, decompose), "CompositeImplicitAutograd")
+
+
+def _base_of(tensor: Tensor | None) -> tuple[Tensor | None, list[int]]:
+    """The tensor that a view was taken from, and `[offset, *sizes, *strides]` within it."""
+    base = getattr(tensor, "_base", None)
+    if base is None:
+        base = getattr(tensor, "_inference_mode_base", None)
+    if tensor is None or base is None or base.dtype != tensor.dtype:
+        return tensor, []
+    return base, [tensor.storage_offset() - base.storage_offset(), *tensor.shape, *tensor.stride()]
+
+
+def _view_of(base: Tensor, geometry: Sequence[int]) -> Tensor:
+    if not geometry:
+        return base
+    offset, *layout = geometry
+    rank = len(layout) // 2
+    return base.as_strided(layout[:rank], layout[rank:], base.storage_offset() + offset)
+
+
+def _implement(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"dispatch::{name}", fake, lib=_library)
+
+
+def _with_defaults(parameters: list[Parameter], kernel: Kernel) -> Callable[..., Any]:
+    """torch leaves out the arguments that have their default value."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return kernel([*args, *(kwargs.get(_schema_name(p), p.default) for p in parameters[len(args) :])])
+
+    return call
+
+
+def _public_schema(op: "Op", parameters: list[Parameter]) -> str:
+    arguments: list[str] = []
+    for parameter in parameters:
+        if parameter.keyword_only and "*" not in arguments:
+            arguments.append("*")
+        has_default = parameter.default is not inspect.Parameter.empty
+        arguments.append(_schema_argument(parameter) + f"={parameter.default!r}" * has_default)
+    return _schema(op.name, arguments, op.result_tensors)
+
+
+def _schema(name: str, arguments: list[str], results: int) -> str:
+    return f"{name}({', '.join(arguments)}) -> ({', '.join(['Tensor'] * results)})"
+
+
+def _schema_argument(parameter: Parameter) -> str:
+    alias = f"({parameter.name}!)" * parameter.written
+    return f"{_SCHEMA_TYPES[parameter.type]}{alias}{'?' * parameter.optional} {_schema_name(parameter)}"
+
+
+def _schema_name(parameter: Parameter) -> str:
+    return _SCHEMA_NAMES.get(parameter.name, parameter.name)

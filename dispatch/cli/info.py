@@ -1,0 +1,59 @@
+"""Show the devices, the backends, the plugins that failed, and which backend runs each op."""
+
+import argparse
+import importlib.metadata
+import warnings
+
+import torch
+
+from .. import _registry
+from .._device import Device, describe
+from .._errors import DispatchWarning
+from .._selection import Route
+from .._table import format_table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """`info` has no options."""
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with warnings.catch_warnings(action="ignore", category=DispatchWarning):  # They are listed below.
+        faults = _registry.plugins().faults
+    print(
+        f"kernel-dispatch {importlib.metadata.version(_registry.DISTRIBUTION)}, torch {torch.__version__}\n"
+    )
+    backends = [[b.name, str(b.priority), str(len(b.ops))] for b in _registry.backends()]
+    print(format_table(["backend", "priority", "ops"], backends))
+    for source, fault in faults.items():
+        print(f"plugin {source}: {fault}")
+    for device in _devices():
+        print(f"\n{device}\n{_op_table(device)}")
+    return 0
+
+
+def _devices() -> list[Device]:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    cards = (
+        [torch.device(accelerator.type, i) for i in range(torch.accelerator.device_count())]
+        if accelerator
+        else []
+    )
+    return [describe(device) for device in (torch.device("cpu"), *cards)]
+
+
+def _op_table(device: Device) -> str:
+    names = [backend.name for backend in _registry.backends()]
+    rows, notes = [], dict[str, None]()
+    for op in _registry.OPS:
+        first = next((c.backend for c in Route(op, device, None).candidates if c.implementation), None)
+        row = [op]
+        for name in names:
+            candidates = Route(op, device, name).candidates
+            takers = [c.implementation for c in candidates if c.implementation]
+            mark = "chosen" if name == first else "yes"
+            row.append("no" if not takers else f"{mark} (some calls)" if takers[-1].declines else mark)
+            if op in _registry.find_backend(name).ops:
+                notes |= {f"{name}: {c.refusal}": None for c in candidates if c.refusal}
+        rows.append(row)
+    return "\n".join([format_table(["op", *names], rows), *notes])
