@@ -102,11 +102,11 @@ class Checks:
         if layout.dtypes:
             allowed = self._allowed_dtypes(layout)
             yield f"if {name}.dtype not in {allowed}: raise _wrong_dtype({name!r}, {name}, {allowed})"
-        if layout.shape != "...":
-            yield from self._shape(name, [size.strip() for size in layout.shape.split(",")])
+        sizes = [] if layout.shape == "..." else [size.strip() for size in layout.shape.split(",")]
+        if sizes:
+            yield from self._shape(name, sizes)
         if layout.written or not layout.any_strides:
-            check = f"_check_strides({name!r}, {name}, {layout.any_strides}, {layout.written})"
-            yield f"if not {name}.is_contiguous(): {check}"
+            yield from _strides(name, layout, len(sizes))
 
     def _allowed_dtypes(self, layout: Layout) -> str:
         if not any(isinstance(dtype, str) for dtype in layout.dtypes):
@@ -117,15 +117,17 @@ class Checks:
     def _shape(self, name: str, sizes: list[str]) -> Iterator[str]:
         targets, mismatches, needed = [], [], []
         for axis, size in enumerate(sizes):
-            if size == "_" or (size.isidentifier() and size not in self._known):
-                self._known.add(size)
-                targets.append(size)
-                needed.append("any" if size == "_" else size)
-                continue
-            at_least, expression = size.startswith(">="), size.removeprefix(">=").strip()
             targets.append(f"_size{axis}")
-            mismatches.append(f"_size{axis} {'<' if at_least else '!='} ({expression})")
-            needed.append(f"{'at least ' * at_least}{{{expression}}}")
+            if size == "_":
+                needed.append("any")
+            elif size.isidentifier() and size not in self._known:
+                self._known.add(size)
+                targets[-1] = size
+                needed.append(size)
+            else:
+                at_least, expression = size.startswith(">="), size.removeprefix(">=").strip()
+                mismatches.append(f"_size{axis} {'<' if at_least else '!='} ({expression})")
+                needed.append(f"{'at least ' * at_least}{{{expression}}}")
         got = f"{name} has shape {{list({name}.shape)}}"
         yield f"try: {', '.join(targets)}, = {name}.shape"
         wrong_rank = f"{got}, but must have {len(sizes)} dimensions: [{', '.join(sizes)}]"
@@ -144,6 +146,20 @@ def _refuse_gradients(**arguments: object) -> None:
     for name, value in arguments.items():
         if isinstance(value, torch.Tensor) and value.requires_grad:
             raise ArgumentError(f"{name} {NO_BACKWARD}")
+
+
+def _strides(name: str, layout: Layout, rank: int) -> Iterator[str]:
+    """Contiguous tensors and their plain slices pass here. Anything else gets the full check."""
+    check = f"_check_strides({name!r}, {name}, {layout.any_strides}, {layout.written})"
+    yield f"if not {name}.is_contiguous():"
+    if not layout.written:
+        yield f"    if {name}.stride()[-1] != 1: {check}"
+    elif rank:
+        nested = [f"_step[{axis - 1}] < _step[{axis}] * _shape[{axis}]" for axis in range(1, rank)]
+        yield f"    _step, _shape = {name}.stride(), {name}.shape"
+        yield f"    if {' or '.join(['_step[-1] != 1', *nested])}: {check}"
+    else:
+        yield f"    {check}"
 
 
 def _fail(condition: str, message: str) -> str:

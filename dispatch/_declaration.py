@@ -107,7 +107,6 @@ class Op:
             "check": [*checked, f"return _device, ({', '.join(positional)},), dict({pairs})"],
         }
         namespace = checks.namespace | {
-            "__name__": __name__,
             "_is_compiling": torch.compiler.is_compiling,
             "_call_traced": call_traced,
             "_routes": self.routes,

@@ -1,22 +1,23 @@
-"""The `dispatch` command. Each subcommand is a module with `add_arguments` and `run`."""
+"""The `dispatch` command. Each module here is a subcommand, with `add_arguments` and `run`."""
 
 import argparse
+import importlib
+import pkgutil
 import sys
 from collections.abc import Sequence
-
-from . import info
-
-_COMMANDS = {"info": info}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="dispatch", description="Inspect, check and time the backends.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
-        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    for _, name, _ in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f"{__name__}.{name}")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
     try:
-        return int(_COMMANDS[arguments.command].run(arguments))
+        return int(arguments.run(arguments))
     except ValueError as error:
         print(f"dispatch {arguments.command}: {error}", file=sys.stderr)
         return 2
