@@ -6,6 +6,7 @@ Both run a kernel that does nothing, with a new `max_seq_len` on every call.
 """
 
 import argparse
+import itertools
 import time
 from collections.abc import Callable
 
@@ -15,7 +16,8 @@ import dispatch
 
 GOAL = 1.25
 """The most that a dispatched call may cost, checks included, in bare `torch.library` calls."""
-CALLS, ROUNDS = 2_000, 101
+CALLS, ROUNDS = 500, 301
+CACHES = {"nvfp4": torch.uint8, "fp8": torch.float8_e4m3fn}
 LIMIT = 131_072
 
 
@@ -23,12 +25,14 @@ def do_nothing(*_: object) -> None:
     pass
 
 
-def arguments(cache_dtype: torch.dtype, device: str) -> tuple[torch.Tensor, ...]:
+def arguments(cache_dtype: torch.dtype, sliced: bool, device: str) -> tuple[torch.Tensor, ...]:
+    """If `sliced`, the cache is one layer of a pool and the scores are part of a larger buffer."""
+    copies = 2 if sliced else 1
     with torch.device(device):
         return (
             torch.empty(128, 1, 128, dtype=torch.float8_e4m3fn),
-            torch.empty(4, 128, 72 if cache_dtype == torch.uint8 else 128, dtype=cache_dtype),
-            torch.empty(1, 128, LIMIT // 128),
+            torch.empty(4, copies, 128, 72 if cache_dtype == torch.uint8 else 128, dtype=cache_dtype)[:, 0],
+            torch.empty(1, 128, copies * LIMIT // 128)[..., : LIMIT // 128],
             torch.empty(32, LIMIT // 128, dtype=torch.int32),
             torch.empty(32, dtype=torch.int32),
         )
@@ -71,10 +75,11 @@ def main() -> None:
     )
     library.impl("score", do_nothing, torch.device(device).type.upper())
     with dispatch.registered(dispatch.Backend("no-op", 1000, {"index_score_decode": do_nothing})):
-        for cache, dtype in ("nvfp4", torch.uint8), ("fp8", torch.float8_e4m3fn):
-            times = microseconds(callers(arguments(dtype, device)))
+        for (cache, dtype), sliced in itertools.product(CACHES.items(), (False, True)):
+            times = microseconds(callers(arguments(dtype, sliced, device)))
+            layout = "sliced" if sliced else "packed"
             for name, cost in times.items():
-                print(f"{cache:6}{name:15}{cost:5.2f} µs {cost / times['torch.library']:5.2f}x")
+                print(f"{cache:6}{layout:8}{name:15}{cost:5.2f} µs {cost / times['torch.library']:5.2f}x")
     print(f"goal: at most {GOAL}x")
 
 

@@ -18,13 +18,17 @@ class Implementation:
     run: Function
     """Gets the op's checked arguments, plus `out=` if the op has a result, and fills the outputs."""
     declines: Function | None = None
-    """Gets the op's checked arguments on every call. Returns why it cannot take them, or None."""
+    """Gets the op's checked arguments on every call. Returns why it cannot take them, or None. Keep it quick."""
     warmup: Function | None = None
     """Gets a call that takes no arguments and does `run`. Compiles what that would need, running nothing."""
 
     def imported(self) -> "Implementation":
         names = {role: name for role, name in vars(self).items() if isinstance(name, str)}
-        return replace(self, **{role: pkgutil.resolve_name(name) for role, name in names.items()})
+        functions = {role: pkgutil.resolve_name(name) for role, name in names.items()}
+        for role, function in functions.items():
+            if not callable(function):
+                raise TypeError(f"{names[role]} is not callable")
+        return replace(self, **functions)
 
     @property
     def name(self) -> str:

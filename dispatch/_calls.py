@@ -10,7 +10,8 @@ from ._selection import Explanation
 
 def op(name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Run an op on the best backend for its tensors' device. `dispatch.ops` documents each one."""
-    return (OPS.get(name) or find_op(name)).call(*args, **kwargs)
+    call = (OPS.get(name) or find_op(name)).call
+    return call(*args, **kwargs) if kwargs else call(*args)  # Even an empty `**` copies a dict.
 
 
 def explain(name: str, /, *args: Any, **kwargs: Any) -> Explanation:

@@ -6,7 +6,7 @@ So the checks are written out as source, once, the way `dataclasses` writes `__i
 
 import inspect
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from ._parameters import Parameter
 from .arguments import ArgumentError, Layout
 
 Rule = Callable[..., None]
-"""A further check. Its parameters name the arguments and sizes that it is given."""
+"""A further check. Its parameters name its inputs: arguments, sizes, `<tensor>_dtype`, `<tensor>_strides`."""
 
 NO_BACKWARD = "requires grad, but the op has no backward pass; call it under torch.no_grad()"
 
@@ -80,7 +80,7 @@ class Checks:
             yield f"if type({name}) is not {kind}: {name} = _plain_scalar({name!r}, {name}, {kind})"
         if bounds:
             wrong = f"not {self._number(bounds.low)} <= {name} <= {self._number(bounds.high)}"
-            yield _fail(wrong, f"{name} is {{{name}}}, but must be from {bounds.low} to {bounds.high}")
+            yield _fail(wrong, f"{name} is {{{name}}}, but must be {bounds}")
         if choices := parameter.choices:
             message = f"{name} is {{{name}!r}}, but must be one of {', '.join(map(repr, choices))}"
             yield _fail(f"{name} not in {choices!r}", message)
@@ -92,7 +92,8 @@ class Checks:
         name, layout = parameter.name, parameter.layout
         assert layout is not None
         yield _fail(
-            f"not isinstance({name}, _Tensor)", f"{name} is a {{type({name}).__name__}}, not a tensor"
+            f"not isinstance({name}, _Tensor)",
+            f"{name} has type {{type({name}).__name__}}, but must be a tensor",
         )
         if name == self._anchor:
             yield f"_device = {name}.device"
@@ -101,20 +102,38 @@ class Checks:
             yield _fail(f"{name}.device != _device", message)
         if layout.dtypes:
             allowed = self._allowed_dtypes(layout)
-            yield f"if {name}.dtype not in {allowed}: raise _wrong_dtype({name!r}, {name}, {allowed})"
+            self._known.add(f"{name}_dtype")
+            yield f"{name}_dtype = {name}.dtype"
+            yield f"if {name}_dtype not in {allowed}: raise _wrong_dtype({name!r}, {name}, {allowed})"
         sizes = [] if layout.shape == "..." else [size.strip() for size in layout.shape.split(",")]
-        if sizes:
-            yield from self._shape(name, sizes)
+        targets = (yield from self._shape(name, sizes)) if sizes else []
+        yield from self._strides(name, layout, targets)
+
+    def _strides(self, name: str, layout: Layout, sizes: list[str]) -> Iterator[str]:
+        """Contiguous tensors and their plain slices pass inline. Anything else gets the full check."""
+        strides = f"{name}_strides"
+        lines = [f"{strides} = {name}.stride()"]
         if layout.written or not layout.any_strides:
-            yield from _strides(name, layout, len(sizes))
+            doubts = [f"{strides}[-1] != 1" if sizes else "True"]
+            if layout.written:
+                doubts += [f"{strides}[{i - 1}] < {strides}[{i}] * {sizes[i]}" for i in range(1, len(sizes))]
+            check = f"_check_strides({name!r}, {name}, {layout.any_strides}, {layout.written})"
+            lines.append(f"if {' or '.join(doubts)}: {check}")
+        if any(strides in inspect.signature(rule).parameters for rule in self._waiting):
+            self._known.add(strides)
+            yield from lines
+        elif len(lines) > 1:
+            yield f"if not {name}.is_contiguous():"
+            yield from (f"    {line}" for line in lines)
 
     def _allowed_dtypes(self, layout: Layout) -> str:
         if not any(isinstance(dtype, str) for dtype in layout.dtypes):
             return self._constant(layout.dtypes)
-        each = [f"{d}.dtype" if isinstance(d, str) else self._constant(d) for d in layout.dtypes]
+        each = [f"{d}_dtype" if isinstance(d, str) else self._constant(d) for d in layout.dtypes]
         return f"({', '.join(each)},)"
 
-    def _shape(self, name: str, sizes: list[str]) -> Iterator[str]:
+    def _shape(self, name: str, sizes: list[str]) -> Generator[str, None, list[str]]:
+        """Returns the variable that holds each size."""
         targets, mismatches, needed = [], [], []
         for axis, size in enumerate(sizes):
             targets.append(f"_size{axis}")
@@ -134,6 +153,7 @@ class Checks:
         yield f"except ValueError: raise _ArgumentError(f{wrong_rank!r}) from None"
         if mismatches:
             yield _fail(" or ".join(mismatches), f"{got}, but must have [{', '.join(needed)}]")
+        return targets
 
     def _gradients(self, tensors: list[Parameter]) -> None:
         if tensors:
@@ -146,20 +166,6 @@ def _refuse_gradients(**arguments: object) -> None:
     for name, value in arguments.items():
         if isinstance(value, torch.Tensor) and value.requires_grad:
             raise ArgumentError(f"{name} {NO_BACKWARD}")
-
-
-def _strides(name: str, layout: Layout, rank: int) -> Iterator[str]:
-    """Contiguous tensors and their plain slices pass here. Anything else gets the full check."""
-    check = f"_check_strides({name!r}, {name}, {layout.any_strides}, {layout.written})"
-    yield f"if not {name}.is_contiguous():"
-    if not layout.written:
-        yield f"    if {name}.stride()[-1] != 1: {check}"
-    elif rank:
-        nested = [f"_step[{axis - 1}] < _step[{axis}] * _shape[{axis}]" for axis in range(1, rank)]
-        yield f"    _step, _shape = {name}.stride(), {name}.shape"
-        yield f"    if {' or '.join(['_step[-1] != 1', *nested])}: {check}"
-    else:
-        yield f"    {check}"
 
 
 def _fail(condition: str, message: str) -> str:
@@ -187,7 +193,7 @@ def _wrong_dtype(name: str, tensor: torch.Tensor, allowed: tuple[torch.dtype, ..
 
 def _check_strides(name: str, tensor: torch.Tensor, any_strides: bool, written: bool) -> None:
     strides, shape = tensor.stride(), tensor.shape
-    if not any_strides and strides[-1] != 1 and shape[-1] > 1:
+    if not any_strides and strides and strides[-1] != 1 and shape[-1] > 1:
         raise ArgumentError(f"{name} has strides {strides}, but its last stride must be 1")
     if written:
         span = 1

@@ -4,6 +4,7 @@ import functools
 import inspect
 import linecache
 import os
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -28,7 +29,7 @@ def declare(*rules: Rule, values: Rule | None = None) -> Callable[[Declared], De
 
     Args:
         rules: Checks that the annotations cannot express. Each raises `ArgumentError`. Its parameters
-            name the arguments and sizes that it is given.
+            name what it is given: arguments, sizes, `<tensor>_dtype` and `<tensor>_strides`.
         values: Checks values on the device, under `DISPATCH_DEBUG=1`. Its parameters name arguments.
     """
 
@@ -57,7 +58,8 @@ class Op:
         self.signature = inspect.signature(function, eval_str=True)
         self.parameters = parameters_of(function)
         self.result_tensors = result_tensor_count(self.signature.return_annotation)
-        self.routes: dict[tuple[str | None, torch.device], Callable[..., None]] = {}
+        self.routes: dict[str | None, dict[torch.device, Callable[..., None]]] = defaultdict(dict)
+        """What runs a call, by the backend that `use` names, then by device."""
         self._value_rule = values
         self._write_functions(Checks(self.parameters, rules), _tracing.register(self))
 
@@ -69,7 +71,7 @@ class Op:
             run = self.route(device).runner()
             if self._value_rule and _debugging() and device.type != "meta":
                 run = functools.partial(self._check_values_and_run, self._value_rule, run, device)
-            self.routes[named_backend.get(), device] = run
+            self.routes[named_backend.get()][device] = run
         return run
 
     def _check_values_and_run(
@@ -95,7 +97,7 @@ class Op:
             "except _ArgumentError as _error:",
             f"    raise ValueError(f'{self.name}: {{_error}}') from None",
         ]
-        run = ["_run = _routes.get((_named_backend(), _device)) or _find_runner(_device)"]
+        run = ["_run = _routes[_named_backend()].get(_device) or _find_runner(_device)"]
         if self.result_tensors:
             run += [f"_out = _allocate({passed})", f"_run({passed}, out=_out)", "return _out"]
         else:

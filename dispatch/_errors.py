@@ -4,6 +4,10 @@ import difflib
 from collections.abc import Iterable
 
 
+PLUGIN_FAULTS = (Exception, SystemExit)
+"""What a plugin's code may raise at the cost of a warning."""
+
+
 class DispatchWarning(UserWarning):
     """A plugin is broken, or a GPU call runs on the reference backend."""
 

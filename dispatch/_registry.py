@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import pluggy
 
 from ._backend import Backend
-from ._errors import DispatchWarning, describe_error, unknown_name
+from ._errors import PLUGIN_FAULTS, DispatchWarning, describe_error, unknown_name
 
 if TYPE_CHECKING:
     from ._declaration import Op
@@ -56,7 +56,11 @@ def plugins() -> Plugins:
     with lock:
         if _plugins is None:
             _plugins = Plugins()
-            _load_entry_points(_plugins)
+            try:
+                _load_entry_points(_plugins)
+            except BaseException:  # After a Ctrl-C, the next call must not see half of the backends.
+                _plugins = None
+                raise
             for source, fault in _plugins.faults.items():
                 warnings.warn(f"plugin {source}: {fault}", DispatchWarning, stacklevel=2)
         return _plugins
@@ -100,7 +104,7 @@ def _load_entry_points(found: Plugins) -> None:
             offers[source] = _offered_backends(manager, entry.load())
             for backend in offers[source]:
                 found.add(backend)
-        except (Exception, SystemExit) as error:
+        except PLUGIN_FAULTS as error:
             offers.pop(source, None)
             found.faults[source] = f"not loaded: {describe_error(error)}"
         forget_routes()

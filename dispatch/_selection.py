@@ -1,6 +1,7 @@
 """Chooses the implementation for a call: by the tensors' device once, then by the arguments each time."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple, cast
 from . import _registry
 from ._backend import Backend, Implementation
 from ._device import Device
-from ._errors import BackendError, DispatchWarning, describe_error
+from ._errors import PLUGIN_FAULTS, BackendError, DispatchWarning, describe_error
 
 named_backend: ContextVar[str | None] = ContextVar("dispatch.use", default=None)
 _warned: set[str] = set()
@@ -32,6 +33,8 @@ def use(backend: str) -> Iterator[None]:
 def registered(backend: Backend) -> Iterator[Backend]:
     """Add a backend to the whole process for the length of the block, with no package to install."""
     with _registry.lock:
+        for op in backend.ops:
+            _registry.find_op(op)
         _registry.plugins().add(backend)
         _registry.forget_routes()
     try:
@@ -72,9 +75,11 @@ class Route:
 
     def __init__(self, op: str, device: Device, named: str | None) -> None:
         self.op, self.device = op, device
-        self.named = named or _backend_of_process()
+        self.named = named or backend_of_process()
         self.candidates: list[Candidate] = []
         self.passed_over: dict[str, str] = {}
+        self._silent: dict[int, Implementation] = {}
+        """By their place, the takers that have no warning left to give."""
         if self.named:
             _registry.find_backend(self.named)
         settled = False
@@ -90,40 +95,12 @@ class Route:
                         break
 
     def explain(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Explanation:
-        chosen, reasons = None, dict[str, str]()
-        for candidate in self.candidates:
-            backend, implementation, refusal, _ = candidate
-            if chosen:
-                reasons.setdefault(backend, f"comes after {chosen.backend} in priority")
-                continue
-            if implementation and implementation.declines:
-                refusal = cast(Callable[..., str | None], implementation.declines)(*args, **kwargs)
-            if refusal:
-                reasons[backend] = f"{reasons[backend]}; {refusal}" if backend in reasons else refusal
-            else:
-                chosen = candidate
-        if chosen is None:
-            return Explanation(self.op, self.device, None, None, reasons | self.passed_over)
-        reasons.pop(chosen.backend, None)
-        return Explanation(
-            self.op, self.device, chosen.backend, chosen.implementation, reasons | self.passed_over
-        )
+        return self._explanation(self._refusals(args, kwargs))
 
     def choose(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Implementation:
         """What `explain` names, or an error. Warns of a slow fallback or a broken backend on the way."""
-        choice = self.explain(args, kwargs)
-        if choice.implementation is None:
-            raise BackendError(self._no_taker(choice))
-        if choice.backend == _registry.REFERENCE and not self.named and self._on_accelerator():
-            causes = "; ".join(
-                f"{name}: {why}" for name, why in choice.reasons.items() if name not in self.passed_over
-            )
-            _warn_once(f"{self.op} runs on the slow reference backend on {self.device.type}: {causes}")
-        else:
-            for candidate in self.candidates:
-                if candidate.broken:
-                    _warn_once(f"{self.op} skips backend {candidate.backend}: {candidate.refusal}")
-        return choice.implementation
+        refusals = self._refusals(args, kwargs)
+        return self._silent.get(len(refusals)) or self._announce(refusals)
 
     def runner(self) -> Callable[..., None]:
         """The function that calls go to: the implementation itself, unless the arguments matter."""
@@ -131,9 +108,61 @@ class Route:
             return self._choose_and_run
         return cast(Callable[..., None], self.choose((), {}).run)
 
-    def _choose_and_run(self, *args: Any, **kwargs: Any) -> None:
-        arguments = {name: value for name, value in kwargs.items() if name != "out"}
-        cast(Callable[..., None], self.choose(args, arguments).run)(*args, **kwargs)
+    def _choose_and_run(self, *args: Any, out: Any = None, **kwargs: Any) -> None:
+        run: Any = self.choose(args, kwargs).run
+        if out is not None:
+            kwargs["out"] = out
+        run(*args, **kwargs)
+
+    def _refusals(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[str]:
+        """Selection itself: why each candidate before the taker turns the call down."""
+        refusals = []
+        for backend, implementation, refusal, _ in self.candidates:
+            declines: Any = implementation and implementation.declines
+            if declines:
+                try:
+                    refusal = declines(*args, **kwargs)
+                except Exception as error:
+                    refusal = f"its argument check raised {describe_error(error)}"
+                    if not self.named:
+                        self._warn_of_skip(backend, refusal)
+            if not refusal:
+                break
+            refusals.append(refusal)
+        return refusals
+
+    def _explanation(self, refusals: list[str]) -> Explanation:
+        reasons: dict[str, str] = {}
+        for (backend, *_), refusal in zip(self.candidates, refusals, strict=False):
+            reasons[backend] = f"{reasons[backend]}; {refusal}" if backend in reasons else refusal
+        if len(refusals) == len(self.candidates):
+            return Explanation(self.op, self.device, None, None, reasons | self.passed_over)
+        chosen, *later = self.candidates[len(refusals) :]
+        reasons |= {candidate.backend: f"comes after {chosen.backend} in priority" for candidate in later}
+        reasons.pop(chosen.backend, None)
+        return Explanation(
+            self.op, self.device, chosen.backend, chosen.implementation, reasons | self.passed_over
+        )
+
+    def _announce(self, refusals: list[str]) -> Implementation:
+        choice = self._explanation(refusals)
+        if choice.implementation is None:
+            raise BackendError(self._no_taker(choice))
+        if choice.backend == _registry.REFERENCE and not self.named and self._on_accelerator():
+            causes = [
+                f"{name}: {why}" for name, why in choice.reasons.items() if name not in self.passed_over
+            ]
+            cause = "; ".join(causes) or "no faster backend is installed"
+            _warn_once(f"{self.op} runs on the slow reference backend on {self.device.type}: {cause}")
+        else:
+            for candidate in self.candidates:
+                if candidate.broken:
+                    self._warn_of_skip(candidate.backend, candidate.refusal)
+            self._silent[len(refusals)] = choice.implementation
+        return choice.implementation
+
+    def _warn_of_skip(self, backend: str, fault: str | None) -> None:
+        _warn_once(f"{self.op} skips backend {backend}: {fault}")
 
     def _on_accelerator(self) -> bool:
         return self.device.type not in ("cpu", "meta")
@@ -149,7 +178,7 @@ class Route:
 def _candidates(backend: Backend, op: str, device: Device) -> Iterator[Candidate]:
     try:
         refusal = backend.unsupported(device) if backend.unsupported else None
-    except Exception as error:
+    except PLUGIN_FAULTS as error:
         yield Candidate(backend.name, None, f"its device check raised {describe_error(error)}", broken=True)
         return
     implementations = backend.implementations(op)
@@ -159,7 +188,7 @@ def _candidates(backend: Backend, op: str, device: Device) -> Iterator[Candidate
     for implementation in implementations:
         try:
             imported = implementation.imported()
-        except Exception as error:
+        except PLUGIN_FAULTS as error:
             refusal = f"importing {implementation.name} raised {describe_error(error)}"
             yield Candidate(backend.name, None, refusal, broken=True)
         else:
@@ -167,11 +196,12 @@ def _candidates(backend: Backend, op: str, device: Device) -> Iterator[Candidate
 
 
 @cache
-def _backend_of_process() -> str | None:
+def backend_of_process() -> str | None:
     return os.environ.get("DISPATCH_BACKEND") or None
 
 
 def _warn_once(message: str) -> None:
-    if message not in _warned:
-        _warned.add(message)
+    cause = re.sub(r"\b\d+\b", "", message)  # A reason may quote a size that changes with every step.
+    if cause not in _warned:
+        _warned.add(cause)
         warnings.warn(message, DispatchWarning, stacklevel=2)

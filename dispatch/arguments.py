@@ -10,6 +10,7 @@ A shape is a comma-separated list. Each entry is one of:
 The shape "..." takes any number of dimensions.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -40,6 +41,9 @@ class Layout:
 class Bounds:
     low: float
     high: float
+
+    def __str__(self) -> str:
+        return f"at least {self.low}" if self.high == math.inf else f"from {self.low} to {self.high}"
 
 
 def reads(shape: str, *dtypes: DType, any_strides: bool = False) -> Layout:

@@ -11,6 +11,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="dispatch", description="Inspect, check and time the backends.")
     commands = parser.add_subparsers(dest="command", required=True)
     for _, name, _ in pkgutil.iter_modules(__path__):
+        if name.startswith("_"):
+            continue
         module = importlib.import_module(f"{__name__}.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

@@ -9,7 +9,7 @@ import torch
 from .. import _registry
 from .._device import Device, describe
 from .._errors import DispatchWarning
-from .._selection import Route
+from .._selection import Route, backend_of_process
 from .._table import format_table
 
 
@@ -27,6 +27,8 @@ def run(arguments: argparse.Namespace) -> int:
     print(format_table(["backend", "priority", "ops"], backends))
     for source, fault in faults.items():
         print(f"plugin {source}: {fault}")
+    if named := backend_of_process():
+        print(f"DISPATCH_BACKEND={named}: every call goes to this backend, or fails")
     for device in _devices():
         print(f"\n{device}\n{_op_table(device)}")
     return 0
@@ -46,7 +48,9 @@ def _op_table(device: Device) -> str:
     names = [backend.name for backend in _registry.backends()]
     rows, notes = [], dict[str, None]()
     for op in _registry.OPS:
-        first = next((c.backend for c in Route(op, device, None).candidates if c.implementation), None)
+        first = backend_of_process() or next(
+            (c.backend for c in Route(op, device, None).candidates if c.implementation), None
+        )
         row = [op]
         for name in names:
             candidates = Route(op, device, name).candidates

@@ -6,7 +6,7 @@ H heads, R requests, M = ceil(max_seq_len / 128) blocks. Every op writes in plac
 
 from typing import Annotated
 
-from torch import Tensor
+from torch import Tensor, dtype
 
 from .._declaration import declare
 from ..arguments import (
@@ -58,12 +58,18 @@ def block_count(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
-def _cache_format(index_cache: Tensor, pages: int, width: int) -> None:
-    if index_cache.dtype is not UINT8:
+def _cache_format(
+    index_cache: Tensor,
+    index_cache_dtype: dtype,
+    index_cache_strides: tuple[int, ...],
+    pages: int,
+    width: int,
+) -> None:
+    if index_cache_dtype is not UINT8:
         if width != KEY_WIDTH:
             raise ArgumentError(
                 f"index_cache has shape {list(index_cache.shape)}, "
-                f"but a {index_cache.dtype} cache must have [pages, 128, 128]"
+                f"but a {index_cache_dtype} cache must have [pages, 128, 128]"
             )
         return
     if width != NVFP4_TOKEN_BYTES:
@@ -71,10 +77,10 @@ def _cache_format(index_cache: Tensor, pages: int, width: int) -> None:
             f"index_cache has shape {list(index_cache.shape)}, but a uint8 cache is NVFP4 and must have "
             "[pages, 128, 72]; pass an FP8 cache as .view(torch.float8_e4m3fn)"
         )
-    page_stride, token_stride, _ = index_cache.stride()
+    page_stride, token_stride, _ = index_cache_strides
     if token_stride != width or (pages > 1 and (page_stride < NVFP4_PAGE_BYTES or page_stride % 16)):
         raise ArgumentError(
-            f"index_cache has strides {index_cache.stride()}, but an NVFP4 cache must have (P, 72, 1), "
+            f"index_cache has strides {index_cache_strides}, but an NVFP4 cache must have (P, 72, 1), "
             f"with P a multiple of 16 and at least {NVFP4_PAGE_BYTES}"
         )
     if misalignment := index_cache.data_ptr() % 16:
@@ -141,8 +147,9 @@ def _prefill_values(
     _paging_values(index_cache, block_table, seq_lens[: len(query_lens)], max_seq_len)
 
 
-def _topk_length_values(score: Tensor, seq_lens: Tensor, query_len: int, max_seq_len: int) -> None:
-    require_values("seq_lens", seq_lens[: score.shape[1] // query_len], 0, max_seq_len)
+def _topk_length_values(score: Tensor, seq_lens: Tensor, query_len: int) -> None:
+    """A length past `max_seq_len` has a meaning here: the candidates are clamped."""
+    require_values("seq_lens", seq_lens[: score.shape[1] // query_len], 0, None)
 
 
 @declare(_cache_format, values=_slot_values)

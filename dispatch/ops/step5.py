@@ -24,6 +24,7 @@ from ..arguments import (
     ArgumentError,
     indices,
     reads,
+    require_distinct,
     require_pages,
     require_starts,
     require_values,
@@ -68,17 +69,17 @@ class DecodeMetadata(NamedTuple):
     schedule: None
 
 
-def _check_page_layout(name: str, mean: Tensor) -> None:
-    regions = mean.shape[1]
-    if regions < 1 or (regions > 1 and len(mean) and mean.stride(1) != CHANNELS):
+def _check_page_layout(name: str, mean: Tensor, strides: tuple[int, ...]) -> None:
+    pages, regions, _ = mean.shape
+    if regions < 1 or (strides[1] != CHANNELS and regions > 1 and pages):
         raise ArgumentError(
-            f"{name} has shape {list(mean.shape)} and strides {mean.stride()}, "
+            f"{name} has shape {list(mean.shape)} and strides {strides}, "
             "but a page must hold at least one summary, with strides (any, 256, 1)"
         )
 
 
-def _summary_pages(mean: Tensor) -> None:
-    _check_page_layout("mean", mean)
+def _summary_pages(mean: Tensor, mean_strides: tuple[int, ...]) -> None:
+    _check_page_layout("mean", mean, mean_strides)
 
 
 def _whole_heads(width: int, num_groups: int) -> None:
@@ -113,13 +114,20 @@ def _fused_update(
         or decode_ring_base is None
         or decode_ring_capacity is None
     ):
+        if (
+            decode_cache
+            is decode_ring
+            is decode_z
+            is decode_slots
+            is decode_ring_base
+            is decode_ring_capacity
+        ):
+            return  # One of them is None, so all are.
         values = decode_cache, decode_ring, decode_z, decode_slots, decode_ring_base, decode_ring_capacity
         names = "cache", "ring", "z", "slots", "ring_base", "ring_capacity"
         missing = [f"decode_{name}" for name, value in zip(names, values, strict=True) if value is None]
-        if len(missing) < len(names):
-            raise ArgumentError(f"{', '.join(missing)} missing: give all decode_* arguments or none")
-        return
-    _check_page_layout("decode_cache", decode_cache)
+        raise ArgumentError(f"{', '.join(missing)} missing: give all decode_* arguments or none")
+    _check_page_layout("decode_cache", decode_cache, decode_cache.stride())
     updated = decode_slots.shape[0]
     if updated > T:
         raise ArgumentError(f"decode_slots has {updated} entries, but there are only {T} tokens")
@@ -152,10 +160,10 @@ def _mqa_heads(B: int, N: int, H: int, D: int) -> None:
         )
 
 
-def _mqa_pages(kv_fused: Tensor, S: int, D: int) -> None:
-    if S < 1 or (S > 1 and len(kv_fused) and kv_fused.stride(1) != D + SCALE_BYTES):
+def _mqa_pages(kv_fused: Tensor, kv_fused_strides: tuple[int, ...], S: int, D: int) -> None:
+    if S < 1 or (kv_fused_strides[1] != D + SCALE_BYTES and S > 1 and len(kv_fused)):
         raise ArgumentError(
-            f"kv_fused has shape {list(kv_fused.shape)} and strides {kv_fused.stride()}, "
+            f"kv_fused has shape {list(kv_fused.shape)} and strides {kv_fused_strides}, "
             "but each page must be contiguous and hold at least one key"
         )
 
@@ -189,6 +197,8 @@ def _norm_rope_values(
     if decode_cache is not None:
         names = "decode_slots", "decode_ring_base"
         _state_values(names, decode_slots, decode_ring_base, decode_cache, decode_ring, decode_ring_capacity)
+        bases = decode_ring_base[: len(decode_slots)]
+        require_distinct("decode_ring_base", bases, (decode_slots >= 0) & (bases >= 0))
 
 
 def _ragged_values(query_start_loc: Tensor, seq_lens: Tensor, rows: int) -> None:
