@@ -1,0 +1,243 @@
+"""The best blocks of each row, with one warp to a row.
+
+Each lane nominates its best score, and the nominees are sorted. Few other scores can beat the k-th of
+them, and those are inserted one by one. Score and block form one 64-bit key, so the order is exact.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dispatch.ops import minimax_m3
+
+from ...common.launch import KernelSettings, Launcher, View, follow_previous_kernel, multiprocessors
+from ..ptx import prefetch
+from .blocks import block_count, load_count
+
+NO_BLOCK = tl.constexpr(-(2**63) + 0xFFFFFFFF)
+"""The key below all others. Its low half is the id -1."""
+TUNE = {}
+
+
+@dataclass(frozen=True)
+class Settings(KernelSettings):
+    k: int
+    lanes: int
+    query_len: int
+    """For decode rows, whose `counts` are the requests' tokens. Otherwise 0."""
+    early: bool
+
+
+@triton.jit
+def _flip_negatives(bits: tl.tensor) -> tl.tensor:
+    """Between the bits of a float and an integer of the same order. It is its own inverse."""
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
+@triton.jit
+def _load_keys(scores: tl.tensor, block: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    score = tl.load(scores + block, mask)
+    bits = tl.where(score == score, score, -float("inf")).to(tl.int32, bitcast=True)
+    return tl.where(mask, _flip_negatives(bits).to(tl.int64) << 32 | block.to(tl.uint32), NO_BLOCK)
+
+
+@triton.jit
+def _sort_descending(keys: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """A bitonic network across the lanes."""
+    lane = tl.arange(0, S.lanes)
+    for level in tl.static_range(1, 7):
+        if (1 << level) <= S.lanes:
+            for step in tl.static_range(level - 1, -1, -1):
+                # A merge starts by comparing mirrored lanes, so that every run is sorted the same way.
+                other = tl.gather(keys, lane ^ ((1 << level) - 1 if step == level - 1 else 1 << step), 0)
+                keys = tl.where((other > keys) == (lane & (1 << step) == 0), other, keys)
+    return keys
+
+
+@triton.jit
+def _broadcast(keys: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    return tl.gather(keys, tl.zeros(keys.shape, tl.int32) + lane, 0)
+
+
+@triton.jit
+def _insert(best: tl.tensor, keys: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Put those of `keys` that beat the k-th best into their places in `best`."""
+    lane = tl.arange(0, S.lanes)
+    waiting = tl.where(keys > _broadcast(best, S.k - 1), lane, -1)
+    source = tl.max(waiting)
+    while source >= 0:
+        key, above = _broadcast(keys, source), tl.gather(best, tl.maximum(lane - 1, 0), 0)
+        best = tl.where(best > key, best, tl.where((lane > 0) & (above < key), above, key))
+        waiting = tl.where(lane == source, -1, waiting)
+        source = tl.max(waiting)
+    return best
+
+
+@triton.jit
+def _load_tile(scores: tl.tensor, top: tl.tensor, DEPTH: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    """Each lane's `DEPTH` scores, going down from its `top` block, since later blocks win ties."""
+    tile = ()
+    for depth in tl.static_range(DEPTH):
+        tile += (tl.load(scores + top - depth * S.lanes, top >= depth * S.lanes, other=-float("inf")),)
+    return tile
+
+
+@triton.jit
+def _nominee_depth(tile: tl.tuple) -> tl.tensor:
+    """About where a lane's best score is. A poor choice costs only time, so the depth rides in the low bits."""
+    best = tl.full(tile[0].shape, -float("inf"), tl.float32)
+    for depth in tl.static_range(len(tile)):
+        best = tl.maximum(
+            best, (tile[depth].to(tl.int32, bitcast=True) & -32 | depth).to(tl.float32, bitcast=True)
+        )
+    return best.to(tl.int32, bitcast=True) & (len(tile) - 1)
+
+
+@triton.jit
+def _admit(
+    best: tl.tensor, scores: tl.tensor, tile: tl.tuple, top: tl.tensor, listed: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    """Insert each score of the tile that may beat the k-th best. `listed` has a bit for each that is in."""
+    floor = _flip_negatives((_broadcast(best, S.k - 1) >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
+    beaten = listed
+    for depth in tl.static_range(len(tile)):
+        beaten = tl.where(tile[depth] < floor, beaten | (1 << depth), beaten)
+    depths = tl.minimum((top + S.lanes) // S.lanes, len(tile))
+    pending = ~beaten & ((tl.full((), 1, tl.int64) << depths) - 1).to(tl.uint32)
+    while tl.max(pending) != 0:
+        lowest = pending & (~pending + 1)
+        its_depth = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+        best = _insert(best, _load_keys(scores, top - its_depth * S.lanes, pending != 0), S)
+        pending ^= lowest
+    return best
+
+
+@triton.jit
+def _best_of_last_tile(
+    scores: tl.tensor, count: tl.tensor, DEPTH: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
+    top = count - 1 - tl.arange(0, S.lanes)
+    tile = _load_tile(scores, top, DEPTH, S)
+    depth = _nominee_depth(tile)
+    nominee = top - depth * S.lanes
+    best = _sort_descending(_load_keys(scores, nominee, nominee >= 0), S)
+    return _admit(best, scores, tile, top, tl.full((), 1, tl.uint32) << depth.to(tl.uint32), S)
+
+
+@triton.jit
+def _best_of_row(scores: tl.tensor, count: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    lane = tl.arange(0, S.lanes)
+    DEEPEST: tl.constexpr = 1024 // S.lanes
+    if count <= 2 * S.lanes:
+        best = _best_of_last_tile(scores, count, 2, S)
+    elif count <= 8 * S.lanes:
+        best = _best_of_last_tile(scores, count, 8, S)
+    else:
+        for end in range(count - 1024, 0, -32 * S.lanes):
+            prefetch(scores + (end - 1 - lane * 32), lane * 32 < end)
+        best = _best_of_last_tile(scores, count, DEEPEST, S)
+        for end in range(count - 1024, 0, -1024):
+            top = end - 1 - lane
+            best = _admit(
+                best, scores, _load_tile(scores, top, DEEPEST, S), top, tl.zeros(lane.shape, tl.uint32), S
+            )
+    return best
+
+
+@triton.jit
+def _candidates(
+    counts: View, starts: View, row: tl.tensor, live: tl.tensor, requests: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    """The blocks that a row sees: as a decode row, as a ragged prefill row, or as given."""
+    if S.query_len:
+        later = S.query_len - 1 - row % S.query_len
+        return block_count(load_count(counts, row // S.query_len, live) - later)
+    elif starts is not None:
+        request = 0
+        for first in range(0, requests, 32):
+            each = first + tl.arange(0, 32)
+            request += tl.sum(
+                ((load_count(starts, each + 1, each < requests) <= row) & (each < requests)).to(tl.int32)
+            )
+        owned = live & (request < requests)
+        later = tl.maximum(load_count(starts, request + 1, owned) - 1 - row, 0)
+        return block_count(load_count(counts, request, owned) - later)
+    else:
+        return load_count(counts, row, live)
+
+
+@triton.jit
+def _topk(
+    score: View,
+    out: View,
+    counts: View,
+    starts: View,
+    first_row: tl.int32,
+    end_row: tl.int32,
+    requests: tl.int32,
+    width: tl.int32,
+    S: tl.constexpr,
+) -> None:
+    head, lane, step = tl.program_id(1), tl.arange(0, S.lanes), tl.num_programs(0)
+    scores = score.ptr + head * score.strides[0] + tl.program_id(0) * score.strides[1]
+    if S.early:
+        prefetch(scores + lane * 32, lane * 32 < width)
+    follow_previous_kernel(S)
+    upcoming = _candidates(counts, starts, first_row + tl.program_id(0), True, requests, S)
+    for row in range(first_row + tl.program_id(0), end_row, step):
+        count = tl.minimum(upcoming, width)
+        upcoming = _candidates(counts, starts, row + step, row + step < end_row, requests, S)
+        best = _best_of_row(scores, count, S)
+        tl.store(out.ptr + head * out.strides[0] + row * out.strides[1] + lane, best.to(tl.int32), lane < S.k)
+        scores += step * score.strides[1]
+
+
+@cache
+def _launcher(k: int, query_len: int) -> Launcher[Settings]:
+    return Launcher(
+        _topk,
+        Settings(k, 32 if k <= 32 else 64, query_len, TUNE.get("early", True)),
+        num_warps=1,
+        num_stages=1,
+        maxnreg=TUNE.get("regs"),
+    )
+
+
+def topk_rows(
+    score: Tensor,
+    topk_idx: Tensor,
+    counts: Tensor,
+    width: int,
+    first_row: int,
+    end_row: int,
+    *,
+    query_len: int = 0,
+    starts: Tensor | None = None,
+) -> None:
+    """Fill the rows of a window. Row `first_row` has its scores in row 0 of `score`.
+
+    `counts` holds each request's tokens if `query_len` or `starts` is given, and else each row's blocks.
+    """
+    heads, _, k = topk_idx.shape
+    programs = min(
+        end_row - first_row, -(-multiprocessors(score.device) * TUNE.get("ctas", 32) // max(heads, 1))
+    )
+    requests = 0 if starts is None else starts.shape[0] - 1
+    _launcher(k, query_len)(
+        (programs, heads, 1), (score, topk_idx, counts, starts), first_row, end_row, requests, width
+    )
+
+
+def index_topk_decode(
+    score: Tensor, topk_idx: Tensor, seq_lens: Tensor, *, max_seq_len: int, query_len: int
+) -> None:
+    topk_rows(
+        score, topk_idx, seq_lens, minimax_m3.block_count(max_seq_len), 0, score.shape[1], query_len=query_len
+    )
+
+
+def index_topk_prefill(score: Tensor, topk_idx: Tensor, *, max_seq_len: int, num_valid_pages: Tensor) -> None:
+    topk_rows(score, topk_idx, num_valid_pages, minimax_m3.block_count(max_seq_len), 0, score.shape[1])

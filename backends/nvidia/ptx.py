@@ -1,0 +1,100 @@
+"""All inline PTX. A helper that computes has a plain twin, which Triton's interpreter runs in its place."""
+
+import triton
+import triton.language as tl
+
+from ..common.launch import INTERPRETED
+
+_NATIVE = tl.constexpr(not INTERPRETED)
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
+    """Ask for cache lines to be brought to L2. It changes no result, so it may come before the wait."""
+    if _NATIVE:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
+            "=r,l,r",
+            [pointers, mask.to(tl.int32)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@triton.jit
+def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
+    """Byte i of the result is the byte of `high:low` that nibble i of `selector` (0 to 7) names."""
+    if _NATIVE:
+        return tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.uint32, is_pure=True, pack=1
+        )
+    else:
+        return pick_bytes_plain(low, high, selector)
+
+
+@triton.jit
+def pick_bytes_plain(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
+    source = high.to(tl.uint64) << 32 | low.to(tl.uint64)
+    picked = tl.zeros_like(low)
+    for place in tl.static_range(4):
+        byte = source >> (selector >> (4 * place) & 7) * 8 & 0xFF
+        picked = picked | byte.to(tl.uint32) << (8 * place)
+    return picked
+
+
+@triton.jit
+def scale_to_fp8(scale: tl.tensor, FACTORS: tl.constexpr) -> tl.tensor:
+    """An fp16 `scale` times four factors, as the four saturated FP8 bytes of a word."""
+    if _NATIVE:
+        return tl.inline_asm_elementwise(
+            """{
+            .reg .b32 both, first, second; .reg .b16 low, high;
+            mov.b32 both, {$1, $1};
+            mul.rn.f16x2 first, both, $2;
+            mul.rn.f16x2 second, both, $3;
+            cvt.rn.satfinite.e4m3x2.f16x2 low, first;
+            cvt.rn.satfinite.e4m3x2.f16x2 high, second;
+            mov.b32 $0, {low, high};
+            }""",
+            "=r,h,r,r",
+            [scale, _fp16_pair(FACTORS[0], FACTORS[1]), _fp16_pair(FACTORS[2], FACTORS[3])],
+            tl.uint32,
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        return scale_to_fp8_plain(scale, FACTORS)
+
+
+@triton.jit
+def scale_to_fp8_plain(scale: tl.tensor, FACTORS: tl.constexpr) -> tl.tensor:
+    word = tl.zeros(scale.shape, tl.uint32)
+    for place in tl.static_range(4):
+        byte = (scale.to(tl.float32) * FACTORS[place]).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+        word = word | byte.to(tl.uint32) << (8 * place)
+    return word
+
+
+@triton.jit
+def _fp16_pair(LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
+    low = tl.full((), LOW, tl.float16).to(tl.uint16, bitcast=True)
+    high = tl.full((), HIGH, tl.float16).to(tl.uint16, bitcast=True)
+    return high.to(tl.uint32) << 16 | low.to(tl.uint32)
+
+
+@triton.jit
+def compute_now(maxima: tl.tensor) -> None:
+    """Keep the assembler from putting off `maxima`, which would keep their inputs in registers.
+
+    It traps on a signalling NaN, which no `max` returns. That orders it before all later matrix products.
+    """
+    if _NATIVE:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.eq.b32 p, $1, 0x7F800001; @p trap; mov.b32 $0, 0; }",
+            "=r,r",
+            [maxima.to(tl.int32, bitcast=True)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
