@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dispatch.ops import minimax_m3
 
-from ...common.launch import KernelSettings, Launcher, View, follow_previous_kernel, multiprocessors
+from ..launch import KernelSettings, Launcher, View, follow_previous_kernel, multiprocessors
 from ..ptx import prefetch
 from .blocks import block_count, load_count
 

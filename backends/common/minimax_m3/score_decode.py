@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dispatch.ops import minimax_m3
 
-from ...common.launch import (
+from ..launch import (
     AlignedView,
     KernelSettings,
     Launcher,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dispatch.ops import minimax_m3
 
-from .launch import AlignedView, KernelSettings, Launcher, View, follow_previous_kernel
+from ..launch import AlignedView, KernelSettings, Launcher, View, follow_previous_kernel
 
 BLOCK = tl.constexpr(minimax_m3.BLOCK_TOKENS)
 WIDTH = tl.constexpr(minimax_m3.KEY_WIDTH)

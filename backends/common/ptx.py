@@ -1,17 +1,25 @@
-"""All inline PTX. A helper that computes has a plain twin, which Triton's interpreter runs in its place."""
+"""Inline PTX. A helper that computes has a plain twin, for other vendors and for Triton's interpreter."""
+
+from typing import Any
 
 import triton
 import triton.language as tl
 
-from ..common.launch import INTERPRETED
+from .launch import INTERPRETED
 
-_NATIVE = tl.constexpr(not INTERPRETED)
+
+def _targets_nvidia(_semantic: Any = None) -> tl.constexpr:
+    return tl.constexpr(not INTERPRETED and _semantic.builder.options.backend_name == "cuda")
+
+
+has_ptx = _targets_nvidia if INTERPRETED else tl.core.builtin(_targets_nvidia)
+"""Inside a kernel: whether it is being compiled for an NVIDIA card, whatever card this machine has."""
 
 
 @triton.jit
 def prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
     """Ask for cache lines to be brought to L2. It changes no result, so it may come before the wait."""
-    if _NATIVE:
+    if has_ptx():
         tl.inline_asm_elementwise(
             "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
             "=r,l,r",
@@ -25,7 +33,7 @@ def prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
 @triton.jit
 def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
     """Byte i of the result is the byte of `high:low` that nibble i of `selector` (0 to 7) names."""
-    if _NATIVE:
+    if has_ptx():
         return tl.inline_asm_elementwise(
             "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.uint32, is_pure=True, pack=1
         )
@@ -46,7 +54,7 @@ def pick_bytes_plain(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl
 @triton.jit
 def scale_to_fp8(scale: tl.tensor, FACTORS: tl.constexpr) -> tl.tensor:
     """An fp16 `scale` times four factors, as the four saturated FP8 bytes of a word."""
-    if _NATIVE:
+    if has_ptx():
         return tl.inline_asm_elementwise(
             """{
             .reg .b32 both, first, second; .reg .b16 low, high;
@@ -89,7 +97,7 @@ def compute_now(maxima: tl.tensor) -> None:
 
     It traps on a signalling NaN, which no `max` returns. That orders it before all later matrix products.
     """
-    if _NATIVE:
+    if has_ptx():
         tl.inline_asm_elementwise(
             "{ .reg .pred p; setp.eq.b32 p, $1, 0x7F800001; @p trap; mov.b32 $0, 0; }",
             "=r,r",

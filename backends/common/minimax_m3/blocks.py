@@ -5,7 +5,7 @@ import triton.language as tl
 
 from dispatch.ops import minimax_m3
 
-from ...common.launch import View
+from ..launch import View
 
 BLOCK = tl.constexpr(minimax_m3.BLOCK_TOKENS)
 WIDTH = tl.constexpr(minimax_m3.KEY_WIDTH)
