@@ -150,6 +150,8 @@ def _decode_batches(
 ) -> Iterator[_Batch]:
     tokens, heads, _ = q_idx.shape
     width = block_count(max_seq_len)
+    if q_idx.is_cpu and tokens:  # Here a length costs nothing to read, and the bound may be far above it.
+        width = min(width, block_count(max(0, int(seq_lens[: tokens // query_len].max()))))
     per_request = max(query_len * heads * max(width, BLOCK_TOKENS), BLOCK_TOKENS * KEY_WIDTH)
     for requests in chunks(tokens // query_len, per_request):
         rows = slice(requests.start * query_len, requests.stop * query_len)

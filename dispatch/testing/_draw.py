@@ -1,0 +1,36 @@
+"""Seeded values for cases."""
+
+import torch
+from torch import Tensor
+
+from ..arguments import FP8, FP32, INT64
+
+FP8_MAX = 448
+
+
+class Draw:
+    """Draws on the CPU, so that a failure on one device can be studied on another."""
+
+    def __init__(self, seed: int) -> None:
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def normal(self, *shape: int, dtype: torch.dtype = FP32, scale: float = 1.0) -> Tensor:
+        return cast_to(torch.randn(shape, generator=self._generator).mul_(scale), dtype)
+
+    def uniform(self, low: float, high: float, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self._generator).mul_(high - low).add_(low)
+
+    def integers(self, low: int, high: int, *shape: int, dtype: torch.dtype = INT64) -> Tensor:
+        """From `low` up to, but not including, `high`."""
+        return torch.randint(low, high, shape, generator=self._generator, dtype=dtype)
+
+    def among(self, values: list[float], *shape: int) -> Tensor:
+        return torch.tensor(values, dtype=FP32)[self.integers(0, len(values), *shape)]
+
+    def permutation(self, count: int) -> Tensor:
+        return torch.randperm(count, generator=self._generator)
+
+
+def cast_to(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Saturates on the way to FP8."""
+    return (values.clamp(-FP8_MAX, FP8_MAX) if dtype == FP8 else values).to(dtype)
