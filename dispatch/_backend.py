@@ -18,7 +18,7 @@ class Implementation:
     run: Function
     """Gets the op's checked arguments, plus `out=` if the op has a result, and fills the outputs."""
     declines: Function | None = None
-    """Gets the op's checked arguments on every call. Returns why it cannot take them, or None. Keep it quick."""
+    """Gets the op's checked arguments on every call. Returns why it cannot take them, or None."""
     warmup: Function | None = None
     """Gets a call that takes no arguments and does `run`. Compiles what that would need, running nothing."""
 

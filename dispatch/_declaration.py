@@ -68,10 +68,12 @@ class Op:
 
     def _find_runner(self, device: torch.device) -> Callable[..., None]:
         with _registry.lock:
+            settled = not _registry.plugins().waiting
             run = self.route(device).runner()
             if self._value_rule and _debugging() and device.type != "meta":
                 run = functools.partial(self._check_values_and_run, self._value_rule, run, device)
-            self.routes[named_backend.get()][device] = run
+            if settled:
+                self.routes[named_backend.get()][device] = run
         return run
 
     def _check_values_and_run(

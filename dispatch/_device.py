@@ -1,5 +1,6 @@
 """What a backend is told about the device that a call's tensors are on."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
 
@@ -30,8 +31,26 @@ def describe(device: torch.device) -> Device:
     if device.type != "cuda":
         return Device(device.type, device.index)
     card = torch.cuda.get_device_properties(device)
-    if not torch.version.hip:
-        return Device("cuda", device.index, "nvidia", f"sm_{card.major}{card.minor}", name=card.name)
-    arch = card.gcnArchName.partition(":")[0]
+    arch = card.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
+    return describe_gpu(arch, device.index, card.name)
+
+
+def describe_gpu(arch: str, index: int | None = None, name: str | None = None) -> Device:
+    """From its architecture alone, so the GPU need not be in this machine."""
     fp8 = torch.float8_e4m3fnuz if arch.startswith("gfx94") else torch.float8_e4m3fn
-    return Device("cuda", device.index, "amd", arch, fp8, card.name)
+    return Device("cuda", index, "amd" if arch.startswith("gfx") else "nvidia", arch, fp8, name)
+
+
+def local_devices() -> list[torch.device]:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    count = torch.accelerator.device_count()
+    return [torch.device("cpu"), *(torch.device(accelerator.type, i) for i in range(count) if accelerator)]
+
+
+def find_devices(names: Collection[str]) -> list[torch.device]:
+    """This machine's devices with these names or types, or all of them if there are no names."""
+    local = local_devices()
+    for name in names:
+        if not any(name in (device.type, str(device)) for device in local):
+            raise ValueError(f"there is no device {name!r} here, only {', '.join(map(str, local))}")
+    return [device for device in local if not names or device.type in names or str(device) in names]

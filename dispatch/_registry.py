@@ -1,6 +1,7 @@
 """Finds the installed backends through pluggy. Nothing here is on the call path."""
 
 import importlib.metadata
+import sys
 import threading
 import warnings
 from dataclasses import dataclass, field
@@ -30,6 +31,8 @@ class Hooks:
 
 @dataclass
 class Plugins:
+    waiting: list[importlib.metadata.EntryPoint]
+    """Not loaded yet."""
     backends: dict[str, Backend] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
     """What went wrong, by entry point."""
@@ -55,14 +58,11 @@ def plugins() -> Plugins:
     global _plugins
     with lock:
         if _plugins is None:
-            _plugins = Plugins()
-            try:
-                _load_entry_points(_plugins)
-            except BaseException:  # After a Ctrl-C, the next call must not see half of the backends.
-                _plugins = None
-                raise
-            for source, fault in _plugins.faults.items():
-                warnings.warn(f"plugin {source}: {fault}", DispatchWarning, stacklevel=2)
+            entries = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
+            _plugins = Plugins(waiting=sorted(entries, key=_load_order))
+        if _plugins.waiting:
+            for source in _load_waiting(_plugins):
+                warnings.warn(f"plugin {source}: {_plugins.faults[source]}", DispatchWarning, stacklevel=2)
         return _plugins
 
 
@@ -93,24 +93,34 @@ def forget_routes() -> None:
         op.routes.clear()
 
 
-def _load_entry_points(found: Plugins) -> None:
-    manager = pluggy.PluginManager("dispatch")
-    manager.add_hookspecs(Hooks)
+def _load_waiting(found: Plugins) -> list[str]:
+    """Returns the entry points that have a fault."""
     offers: dict[str, list[Backend]] = {}
     # One at a time: pluggy's own loader and hook call stop at the first plugin that raises.
-    for entry in sorted(importlib.metadata.entry_points(group=ENTRY_POINT_GROUP), key=_load_order):
+    while entry := next((entry for entry in found.waiting if not _is_being_imported(entry)), None):
+        found.waiting.remove(entry)
         source = f"{entry.name} ({entry.value})"
+        offers[source] = []
         try:
-            offers[source] = _offered_backends(manager, entry.load())
-            for backend in offers[source]:
+            for backend in _offered_backends(entry.load()):
                 found.add(backend)
+                offers[source].append(backend)
         except PLUGIN_FAULTS as error:
-            offers.pop(source, None)
             found.faults[source] = f"not loaded: {describe_error(error)}"
+        except KeyboardInterrupt:
+            found.waiting.insert(0, entry)
+            raise
         forget_routes()
     for source, offered in offers.items():
         if unknown := [op for backend in offered for op in backend.ops if op not in OPS]:
             found.faults[source] = "; ".join(f"ignoring {unknown_name('op', op, OPS)}" for op in unknown)
+    return [source for source in offers if source in found.faults]
+
+
+def _is_being_imported(entry: importlib.metadata.EntryPoint) -> bool:
+    """Then it is calling the library from its module's body, and its hook may not exist yet."""
+    module = sys.modules.get(entry.value.partition(":")[0].strip())
+    return getattr(getattr(module, "__spec__", None), "_initializing", False)
 
 
 def _load_order(entry: importlib.metadata.EntryPoint) -> tuple[bool, str, str]:
@@ -118,10 +128,10 @@ def _load_order(entry: importlib.metadata.EntryPoint) -> tuple[bool, str, str]:
     return entry.dist is None or entry.dist.name != DISTRIBUTION, entry.name, entry.value
 
 
-def _offered_backends(manager: pluggy.PluginManager, plugin: object) -> list[Backend]:
-    others = manager.get_plugins()
+def _offered_backends(plugin: object) -> list[Backend]:
+    manager = pluggy.PluginManager("dispatch")
+    manager.add_hookspecs(Hooks)
     manager.register(plugin)
-    hook = manager.subset_hook_caller("dispatch_backend", others)
-    if not hook.get_hookimpls():
+    if not manager.hook.dispatch_backend.get_hookimpls():
         raise LookupError("it has no `dispatch_backend` function marked with @dispatch.hookimpl")
-    return list(hook())
+    return list(manager.hook.dispatch_backend())

@@ -1,8 +1,6 @@
 """Chooses the implementation for a call: by the tensors' device once, then by the arguments each time."""
 
 import os
-import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,10 +11,9 @@ from typing import Any, NamedTuple, cast
 from . import _registry
 from ._backend import Backend, Implementation
 from ._device import Device
-from ._errors import PLUGIN_FAULTS, BackendError, DispatchWarning, describe_error
+from ._errors import PLUGIN_FAULTS, BackendError, describe_error, warn_once
 
 named_backend: ContextVar[str | None] = ContextVar("dispatch.use", default=None)
-_warned: set[str] = set()
 
 
 @contextmanager
@@ -153,7 +150,7 @@ class Route:
                 f"{name}: {why}" for name, why in choice.reasons.items() if name not in self.passed_over
             ]
             cause = "; ".join(causes) or "no faster backend is installed"
-            _warn_once(f"{self.op} runs on the slow reference backend on {self.device.type}: {cause}")
+            warn_once(f"{self.op} runs on the slow reference backend on {self.device.type}: {cause}")
         else:
             for candidate in self.candidates:
                 if candidate.broken:
@@ -162,7 +159,7 @@ class Route:
         return choice.implementation
 
     def _warn_of_skip(self, backend: str, fault: str | None) -> None:
-        _warn_once(f"{self.op} skips backend {backend}: {fault}")
+        warn_once(f"{self.op} skips backend {backend}: {fault}")
 
     def _on_accelerator(self) -> bool:
         return self.device.type not in ("cpu", "meta")
@@ -198,10 +195,3 @@ def _candidates(backend: Backend, op: str, device: Device) -> Iterator[Candidate
 @cache
 def backend_of_process() -> str | None:
     return os.environ.get("DISPATCH_BACKEND") or None
-
-
-def _warn_once(message: str) -> None:
-    cause = re.sub(r"\b\d+\b", "", message)  # A reason may quote a size that changes with every step.
-    if cause not in _warned:
-        _warned.add(cause)
-        warnings.warn(message, DispatchWarning, stacklevel=2)

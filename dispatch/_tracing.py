@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,7 +10,9 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ._checks import NO_BACKWARD
+from ._errors import warn_once
 from ._parameters import Parameter
+from ._views import base_of, hides_its_base, is_tied_to_a_copy, view_of
 
 if TYPE_CHECKING:
     from ._declaration import Op
@@ -19,6 +22,10 @@ _library = torch.library.Library("dispatch", "FRAGMENT")
 _SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
 # torch's functionalisation has an argument of this name, and crashes on an op that has it too.
 _SCHEMA_NAMES = {"mode": "mode_name"}
+_COPIED = (
+    "is copied in and out on every call, because it comes from .view(dtype) or .detach() in compiled code; "
+    "make that view outside the compiled function"
+)
 
 
 def register(op: "Op") -> Callable[..., Any]:
@@ -33,13 +40,17 @@ def register(op: "Op") -> Callable[..., Any]:
         new = tuple(tensor.new_empty(0) if _is_one_of(tensor, values) else tensor for tensor in tensors)
         return new[0] if len(new) == 1 else new or None
 
-    define = _define_mutating if any(p.written for p in parameters) else _define_pure
-    define(
-        op,
-        parameters,
-        lambda values: new_tensors(op.call_eagerly, values),
-        lambda values: new_tensors(op.allocate, values),
-    )
+    def run(values: Sequence[Any]) -> Any:
+        return new_tensors(op.call_eagerly, values)
+
+    def fake(values: Sequence[Any]) -> Any:
+        return new_tensors(op.allocate, values)
+
+    if any(p.written for p in parameters):
+        _define_mutating(op, parameters, run, fake)
+    else:
+        kernels = _with_defaults(parameters, run), _with_defaults(parameters, fake)
+        _define(_public_schema(op, parameters), *kernels)
     return _caller(op, parameters)
 
 
@@ -81,67 +92,62 @@ Kernel = Callable[[Sequence[Any]], Any]
 """Takes a value for each of the schema's parameters."""
 
 
-def _define_pure(op: "Op", parameters: list[Parameter], run: Kernel, fake: Kernel) -> None:
-    _library.define(_public_schema(op, parameters), tags=[torch.Tag.needs_exact_strides])
-    _implement(op.name, _with_defaults(parameters, run), _with_defaults(parameters, fake))
-
-
 def _define_mutating(op: "Op", parameters: list[Parameter], run: Kernel, fake: Kernel) -> None:
-    """Define two ops, because Inductor can write a mutated view at the wrong offset.
-
-    The outer op has the public signature. It decomposes into the inner one, which mutates whole
-    tensors and is told the size, stride and offset of each view.
-    """
+    """Define an outer op with the public signature, which decomposes into one that Inductor gets right."""
     written = [place for place, p in enumerate(parameters) if p.written]
-    inner = f"{op.name}_on_bases"
-    views = [f"SymInt[] {parameters[place].name}_view" for place in written]
-    _library.define(
-        _schema(inner, [*map(_schema_argument, parameters), *views], op.result_tensors),
-        tags=[torch.Tag.needs_exact_strides],
-    )
 
     def on_views(kernel: Kernel) -> Callable[..., Any]:
         def rebuild(*given: Any) -> Any:
             values = list(given[: len(parameters)])
-            for place, view in zip(written, given[len(parameters) :], strict=True):
-                values[place] = _view_of(values[place], view)
+            for place, geometry in zip(written, given[len(parameters) :], strict=True):
+                values[place] = view_of(values[place], geometry)
             return kernel(values)
 
         return rebuild
 
-    def decompose(given: Sequence[Any]) -> Any:
-        values, geometries = list(given), []
-        for place in written:
-            values[place], geometry = _base_of(values[place])
-            geometries.append(geometry)
-        return getattr(torch.ops.dispatch, inner).default(*values, *geometries)
+    # Inductor can write a mutated view at the wrong offset. So this op mutates whole tensors,
+    # and is told where each view lies.
+    geometries = [f"SymInt[] {parameters[place].name}_view" for place in written]
+    schema = _schema(f"{op.name}_on_bases", [*map(_schema_argument, parameters), *geometries], op)
+    on_bases = _define(schema, on_views(run), on_views(fake))
 
-    _implement(inner, on_views(run), on_views(fake))
+    # Inductor crashes on a mutating op that is given nothing to mutate.
+    if all(parameters[place].optional for place in written):
+        arguments = [_schema_argument(replace(p, layout=None)) for p in parameters]
+        schema = _schema(f"{op.name}_pure", arguments, op)
+        pure = _define(schema, lambda *values: run(values), lambda *values: fake(values))
+
+    def decompose(given: Sequence[Any]) -> Any:
+        if all(given[place] is None for place in written):
+            return pure(*given)
+        values, geometries = list(given), []
+        hidden = [place for place in written if hides_its_base(given[place])]
+        for place in hidden:
+            warn_once(f"{op.name}: {parameters[place].name} {_COPIED}")
+        copied = [place for place in written if place in hidden or is_tied_to_a_copy(given[place])]
+        for place in copied:
+            values[place] = _copy(given[place])
+        for place in written:
+            values[place], geometry = base_of(values[place])
+            geometries.append(geometry)
+        result = on_bases(*values, *geometries)
+        for place in copied:
+            given[place].copy_(values[place])
+        return result
+
     _library.define(_public_schema(op, parameters))
     _library.impl(op.name, _with_defaults(parameters, decompose), "CompositeImplicitAutograd")
 
 
-def _base_of(tensor: Tensor | None) -> tuple[Tensor | None, list[int]]:
-    """The tensor that a view was taken from, and `[offset, *sizes, *strides]` within it."""
-    base = getattr(tensor, "_base", None)
-    if base is None:
-        base = getattr(tensor, "_inference_mode_base", None)
-    if tensor is None or base is None or base.dtype != tensor.dtype:
-        return tensor, []
-    return base, [tensor.storage_offset() - base.storage_offset(), *tensor.shape, *tensor.stride()]
-
-
-def _view_of(base: Tensor, geometry: Sequence[int]) -> Tensor:
-    if not geometry:
-        return base
-    offset, *layout = geometry
-    rank = len(layout) // 2
-    return base.as_strided(layout[:rank], layout[rank:], base.storage_offset() + offset)
-
-
-def _implement(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    name = _library.define(schema, tags=[torch.Tag.needs_exact_strides])
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"dispatch::{name}", fake, lib=_library)
+    return getattr(torch.ops.dispatch, name).default
+
+
+# An op of our own, because Inductor takes a `clone` away again.
+_copy = _define("_copy(Tensor tensor) -> Tensor", torch.clone, torch.empty_like)
 
 
 def _with_defaults(parameters: list[Parameter], kernel: Kernel) -> Callable[..., Any]:
@@ -160,11 +166,11 @@ def _public_schema(op: "Op", parameters: list[Parameter]) -> str:
             arguments.append("*")
         has_default = parameter.default is not inspect.Parameter.empty
         arguments.append(_schema_argument(parameter) + f"={parameter.default!r}" * has_default)
-    return _schema(op.name, arguments, op.result_tensors)
+    return _schema(op.name, arguments, op)
 
 
-def _schema(name: str, arguments: list[str], results: int) -> str:
-    return f"{name}({', '.join(arguments)}) -> ({', '.join(['Tensor'] * results)})"
+def _schema(name: str, arguments: list[str], op: "Op") -> str:
+    return f"{name}({', '.join(arguments)}) -> ({', '.join(['Tensor'] * op.result_tensors)})"
 
 
 def _schema_argument(parameter: Parameter) -> str:

@@ -2,22 +2,32 @@
 
 import argparse
 import importlib.metadata
+import re
 import warnings
 
 import torch
 
 from .. import _registry
-from .._device import Device, describe
+from .._device import Device, describe, describe_gpu, find_devices
 from .._errors import DispatchWarning
 from .._selection import Route, backend_of_process
 from .._table import format_table
 
+_ARCHITECTURE = re.compile(r"sm_\d+|gfx[0-9a-f]+")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """`info` has no options."""
+    parser.add_argument(
+        "--device",
+        action="append",
+        default=[],
+        help="only this device, such as cuda:0, or a GPU architecture that need not be here, such as sm_90, "
+        "gfx942 or gfx950; may be repeated",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
+    devices = _devices(arguments.device)
     with warnings.catch_warnings(action="ignore", category=DispatchWarning):  # They are listed below.
         faults = _registry.plugins().faults
     print(
@@ -29,19 +39,16 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"plugin {source}: {fault}")
     if named := backend_of_process():
         print(f"DISPATCH_BACKEND={named}: every call goes to this backend, or fails")
-    for device in _devices():
+    for device in devices:
         print(f"\n{device}\n{_op_table(device)}")
     return 0
 
 
-def _devices() -> list[Device]:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    cards = (
-        [torch.device(accelerator.type, i) for i in range(torch.accelerator.device_count())]
-        if accelerator
-        else []
-    )
-    return [describe(device) for device in (torch.device("cpu"), *cards)]
+def _devices(names: list[str]) -> list[Device]:
+    architectures = [name for name in names if _ARCHITECTURE.fullmatch(name)]
+    others = [name for name in names if name not in architectures]
+    local = find_devices(others) if others or not names else []
+    return [*map(describe, local), *map(describe_gpu, architectures)]
 
 
 def _op_table(device: Device) -> str:

@@ -1,0 +1,284 @@
+"""Ops under `torch.compile` and `torch.export` give the bits of an eager call."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+from fresh_python import python
+from small_calls import FP8, OPS, arguments, bits, normal, outcome, tensors
+
+import dispatch
+
+every_op = pytest.mark.parametrize("op", OPS)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    # A graph from an earlier run would hide a change in how an op decomposes.
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+def caller(op):
+    return lambda **named: dispatch.op(op, **named)
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, op, scalars):
+        super().__init__()
+        self.op, self.scalars = op, scalars
+
+    def forward(self, named):
+        return dispatch.op(self.op, **named, **self.scalars)
+
+
+@every_op
+def test_inductor_compiles_one_graph(op):
+    compiled = torch.compile(caller(op), fullgraph=True, dynamic=False)
+    assert outcome(compiled, arguments(op)) == outcome(caller(op), arguments(op))
+
+
+@every_op
+def test_new_lengths_and_batches_do_not_recompile(op):
+    compiled = torch.compile(caller(op), backend="aot_eager", fullgraph=True, dynamic=True)
+    with torch.fx.experimental._config.patch(use_duck_shape=False):  # Sizes may be equal by chance.
+        compiled(**arguments(op))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for sizes in (5, 700), (16, 4100):
+            assert outcome(compiled, arguments(op, *sizes)) == outcome(caller(op), arguments(op, *sizes))
+
+
+def test_inductor_compiles_an_op_without_its_optional_state():
+    given = {name: value for name, value in arguments("indexer_norm_rope").items() if "decode" not in name}
+    call = dispatch.ops.indexer_norm_rope
+    assert outcome(torch.compile(call, fullgraph=True), given) == outcome(call, given)
+
+
+@every_op
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(op, strict):
+    given = arguments(op)
+    layer = Layer(op, {name: value for name, value in given.items() if name not in tensors(given)})
+    program = torch.export.export(layer, (tensors(given),), strict=strict)
+    assert f"dispatch.{op}" in str(program.graph)
+    want = outcome(layer, {"named": tensors(arguments(op))})
+    for form in program, program.run_decompositions():
+        named = tensors(arguments(op))
+        assert bits([form.module()(named), named]) == want
+
+
+@every_op
+def test_opcheck(op):
+    given = {"mode_name" if name == "mode" else name: value for name, value in arguments(op).items()}
+    checks = ["test_autograd_registration", "test_faketensor"]
+    # The schema check compares tensors with operators that FP8 lacks.
+    if op != "indexer_norm_rope" and all(tensor.dtype != FP8 for tensor in tensors(given).values()):
+        checks.append("test_schema")
+    results = torch.library.opcheck(getattr(torch.ops.dispatch, op).default, (), given, test_utils=checks)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@every_op
+def test_schema_names_every_argument_that_changes(op):
+    given = arguments(op)
+    before = {name: bits(tensor) for name, tensor in tensors(given).items()}
+    dispatch.op(op, **given)
+    changed = {name for name in before if bits(given[name]) != before[name]}
+    schema = getattr(torch.ops.dispatch, op).default._schema
+    assert changed == {argument.name for argument in schema.arguments if argument.is_write} & set(given)
+
+
+def test_eager_calls_do_not_enter_torch_library():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        dispatch.op("ple_gate", **arguments("ple_gate"))
+    assert {event.name.partition("::")[0] for event in profile.events()} & {"aten", "dispatch"} == {"aten"}
+
+
+def test_results_that_are_arguments_stay_those_arguments():
+    given = arguments("summary_scores_decode")
+    compiled = partial(torch.compile, backend="aot_eager", fullgraph=True)
+    _, metadata = compiled(caller("summary_scores_decode"))(**given)
+    assert isinstance(metadata, dispatch.ops.DecodeMetadata)
+    assert metadata.block_table is given["block_table"] and metadata.schedule is None
+    output = normal(6, 20)
+    assert compiled(caller("ple_gate_conv"))(**arguments("ple_gate_conv"), output=output) is output
+
+
+def test_use_applies_when_compiled_code_runs():
+    compiled = torch.compile(dispatch.ops.ple_gate, backend="aot_eager", fullgraph=True)
+    calls = []
+    with dispatch.registered(dispatch.Backend("spy", -1, {"ple_gate": lambda *_, out: calls.append(out)})):
+        compiled(**arguments("ple_gate"))
+        assert not calls
+        with dispatch.use("spy"), torch.compiler.set_stance("fail_on_recompile"):
+            compiled(**arguments("ple_gate"))
+    assert len(calls) == 1
+
+
+def test_compiled_calls_are_checked():
+    given = arguments("index_score_decode") | {"max_seq_len": 9000}
+    compiled = torch.compile(caller("index_score_decode"), backend="aot_eager", fullgraph=True)
+    with pytest.raises(ValueError, match="index_score_decode: score has shape"):
+        compiled(**given)
+
+
+@pytest.mark.parametrize("op", ["ple_gate", "ple_gate_conv"])
+def test_gradients_are_refused_and_parameters_work_without_them(op):
+    def given():
+        return arguments(op) | {"norm_key_w": torch.nn.Parameter(arguments(op)["norm_key_w"])}
+
+    compiled = torch.compile(caller(op), backend="aot_eager", fullgraph=True)
+    with pytest.raises(Exception, match="norm_key_w requires grad"):
+        compiled(**given())
+    with torch.no_grad():
+        assert outcome(compiled, given()) == outcome(caller(op), given())
+
+
+def test_the_first_call_ever_is_compiled():
+    script = """
+import torch, dispatch
+from small_calls import arguments, outcome
+call = lambda **named: dispatch.op("ple_gate_conv", **named)
+first = outcome(torch.compile(call, backend="aot_eager", fullgraph=True), arguments("ple_gate_conv"))
+print(first == outcome(call, arguments("ple_gate_conv")))
+"""
+    assert python("-c", script).stdout.strip() == "True"
+
+
+def conv_on(state, given):
+    dispatch.ops.ple_conv(**{**given, "conv_state": state})
+
+
+def layer_of_an_input(pool, given):
+    conv_on(pool[1].transpose(1, 2), given)
+
+
+def transposed_offset_input(layer, given):
+    conv_on(layer.transpose(1, 2), given)
+
+
+def layer_of_a_new_pool(pool, given):
+    pool = pool.clone()
+    conv_on(pool[1].transpose(1, 2), given)
+    return pool
+
+
+def two_layers_in_turn(pool, given):
+    for layer in 2, 1:
+        conv_on(pool[layer].transpose(1, 2), given)
+
+
+def two_outputs_in_one_buffer(pool, given):
+    rows = pool[1].flatten(0, 1)
+    named = {**given, "conv_state": pool[2].transpose(1, 2), "residual": rows[8:14]}
+    dispatch.ops.ple_conv(**named)
+
+
+def layer_then_dtype(pool, given):
+    conv_on(pool[1].view(torch.bfloat16).transpose(1, 2), given)
+
+
+def dtype_then_layer(pool, given):
+    conv_on(pool.view(torch.bfloat16)[1].transpose(1, 2), given)
+
+
+def dtype_of_a_new_pool(pool, given):
+    pool = pool.clone()
+    layer_then_dtype(pool, given)
+    return pool
+
+
+def dtype_of_a_computed_pool(pool, given):
+    pool = pool ^ 1
+    layer_then_dtype(pool, given)
+    return pool
+
+
+def detached_layer_of_a_computed_pool(pool, given):
+    pool = -pool
+    conv_on(pool[1].detach().transpose(1, 2), given)
+    return pool
+
+
+def copy_of_an_offset_input(layer, given):
+    return layer_of_a_new_pool(layer, given)
+
+
+def offset_input_whose_old_value_is_kept(layer, given):
+    old = layer.clone()
+    transposed_offset_input(layer, given)
+    return old + layer
+
+
+def offset_pool_whose_old_layer_is_kept(pool, given):
+    old = pool[1].clone()
+    layer_of_an_input(pool, given)
+    return old + pool[1]
+
+
+def rows_cloned_from_a_slice(pool, given):
+    residual = pool.flatten(0, 2)[8:14].clone()
+    conv_on(pool[2].transpose(1, 2), {**given, "residual": residual})
+    return residual
+
+
+def buffer_filled_from_a_slice(pool, given):
+    given["residual"].copy_(pool.flatten(0, 2)[8:14])
+    conv_on(pool[2].transpose(1, 2), given)
+
+
+VIEWS = {
+    rows_cloned_from_a_slice: lambda pool: pool,
+    buffer_filled_from_a_slice: lambda pool: pool,
+    dtype_of_a_computed_pool: lambda pool: pool.view(torch.uint8),
+    detached_layer_of_a_computed_pool: lambda pool: pool,
+    copy_of_an_offset_input: lambda pool: pool[1:],
+    offset_input_whose_old_value_is_kept: lambda pool: pool[1],
+    offset_pool_whose_old_layer_is_kept: lambda pool: pool[1:],
+    layer_of_an_input: lambda pool: pool,
+    transposed_offset_input: lambda pool: pool[1],
+    layer_of_a_new_pool: lambda pool: pool,
+    two_layers_in_turn: lambda pool: pool[1:],
+    two_outputs_in_one_buffer: lambda pool: pool,
+    layer_then_dtype: lambda pool: pool.view(torch.uint8),
+    dtype_then_layer: lambda pool: pool.view(torch.uint8)[1:],
+    dtype_of_a_new_pool: lambda pool: pool.view(torch.uint8),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*is copied in and out:dispatch.DispatchWarning")
+@pytest.mark.parametrize("step", VIEWS, ids=lambda step: step.__name__)
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("context", [nullcontext, torch.inference_mode], ids=["default", "inference"])
+def test_inductor_writes_a_view_where_it_lies(step, dynamic, context):
+    def whole_pool_after(step_function):
+        with context():
+            given = arguments("ple_conv")
+            del given["conv_state"]
+            pool = normal(4, 5, 7, 20)
+            return bits([step_function(VIEWS[step](pool), given), pool, given])
+
+    assert whole_pool_after(torch.compile(step, fullgraph=True, dynamic=dynamic)) == whole_pool_after(step)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [layer_of_an_input, transposed_offset_input, two_layers_in_turn],
+    ids=lambda step: step.__name__,
+)
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_inductor_hands_the_backend_the_pool_itself_and_no_copy(step, dynamic):
+    given, pool, storages = arguments("ple_conv"), normal(4, 5, 7, 20), []
+    del given["conv_state"]
+
+    def spy(inputs, residual, conv_state, *_, **__):
+        storages.append(conv_state.untyped_storage().data_ptr())
+
+    with dispatch.registered(dispatch.Backend("spy", 1000, {"ple_conv": spy})):
+        torch.compile(step, fullgraph=True, dynamic=dynamic)(VIEWS[step](pool), given)
+    assert set(storages) == {pool.data_ptr()}
