@@ -74,14 +74,16 @@ def allocate_guarded(
 ) -> Guarded:
     """A poisoned tensor. The gaps of a `far_apart` one are never touched, so on a CPU they cost no memory."""
 
-    def end(axes: slice) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(shape[axes], strides[axes], strict=True))
+    def size_without(skipped: int | None) -> int:
+        last = sum((shape[axis] - 1) * strides[axis] for axis in range(len(shape)) if axis != skipped)
         return (offset + (last + 1 if all(shape) else 0)) * dtype.itemsize + 2 * GUARD_BYTES
 
-    memory = torch.empty(end(slice(None)), dtype=torch.uint8, device=device)
-    window = memory
-    if len(memory) > FAR_ELEMENTS and strides[0] * dtype.itemsize > 4 * end(slice(1, None)):
-        window = memory.as_strided((shape[0], end(slice(1, None))), (strides[0] * dtype.itemsize, 1))
+    window = memory = torch.empty(size_without(None), dtype=torch.uint8, device=device)
+    if len(memory) > FAR_ELEMENTS:
+        far = strides.index(max(strides))
+        step, piece = strides[far] * dtype.itemsize, size_without(far)
+        if step > 4 * piece:
+            window = memory.as_strided((shape[far], piece), (step, 1))
     window.fill_(poison_byte(dtype))
     return Guarded(
         memory.view(dtype).as_strided(shape, strides, GUARD_BYTES // dtype.itemsize + offset), window

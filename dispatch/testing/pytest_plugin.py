@@ -1,7 +1,7 @@
 """The matrix as pytest tests. In a root `conftest.py`: `pytest_plugins = ["dispatch.testing.pytest_plugin"]`.
 
 A test that takes `parity_cell` runs for each backend, device, op and case. One that takes `parity_target`
-runs for each backend, device and op.
+runs for each backend, device and op, or for the ops that its `parity_ops` mark names.
 """
 
 import contextlib
@@ -48,6 +48,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{_MARK}: a cell of the parity matrix")
+    config.addinivalue_line("markers", "parity_ops(*ops): the ops that `parity_target` takes")
     config.pluginmanager.register(_RequireOneCell())
 
 
@@ -60,7 +61,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     config = metafunc.config
     with _simulating(config, metafunc.fixturenames):
         if "parity_target" in metafunc.fixturenames:
-            metafunc.parametrize("parity_target", _chosen_targets(config), ids=str)
+            only = metafunc.definition.get_closest_marker("parity_ops")
+            chosen = [target for target in _chosen_targets(config) if not only or target.op in only.args]
+            metafunc.parametrize("parity_target", chosen, ids=str)
         if "parity_cell" in metafunc.fixturenames:
             mark = getattr(pytest.mark, _MARK)
             found = [pytest.param(cell, id=str(cell), marks=mark) for cell in _chosen_cells(config)]

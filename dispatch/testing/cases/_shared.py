@@ -43,7 +43,7 @@ def page_table(
     shares: Mapping[int, tuple[int, int]] | None = None,
     pool: int | None = None,
 ) -> tuple[Tensor, int]:
-    """A shuffled table whose row r lists `used[r]` pages, then -1; and the number of pages, one of them spare.
+    """A shuffled table whose row r lists `used[r]` pages, then -1; and the page count, with one spare.
 
     `shares[r] = (other, n)` gives row r the first n entries of another, even past its own length.
     With `pool`, all but each row's last page come from that many, so that long requests cost little memory.
