@@ -1,0 +1,247 @@
+"""The best regions of each row, exactly, with one program to a row.
+
+A first pass folds the row into one tile of maxima. The k-th of those is a floor that few scores reach, and a
+second pass lists them in order. Histograms then find the k-th of the list. If the list fills up, it is cut
+down to k, the floor rises, and the pass goes on. When rows are few, an earlier launch shortlists the best
+of each part of a long row in the same way.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..launch import KernelSettings, Launcher, View, follow_previous_kernel, multiprocessors
+from .tally import DEPTH, WORD_BITS, count_bits, histogram, list_bits, places, sum_before
+
+TUNE = {}
+LOWEST = tl.constexpr(-(2**31))
+HIGHEST = tl.constexpr(2**31 - 1)
+
+
+@dataclass(frozen=True)
+class Settings(KernelSettings):
+    threads: int
+    """A tile has four places for each, and must hold twice k."""
+    long_row: int
+    part: int
+
+
+@triton.jit
+def _mirror_negatives(bits: tl.tensor) -> tl.tensor:
+    """Between the bits of a float and an integer key of the same order, in which -0 is +0."""
+    return tl.where(bits < 0, LOWEST - bits, bits)
+
+
+@triton.jit
+def _key(score: tl.tensor) -> tl.tensor:
+    return _mirror_negatives(score.to(tl.int32, bitcast=True))
+
+
+@triton.jit
+def _score(key: tl.tensor) -> tl.tensor:
+    return _mirror_negatives(key).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _fold(scores: tl.tensor, count: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """A tile of maxima. Neighbours fall in different places, since high scores come in runs."""
+    thread, step = tl.arange(0, S.threads)[None, :], tl.arange(0, WORD_BITS)[:, None] * S.threads
+    maxima = tl.full((DEPTH, S.threads), -float("inf"), tl.float32)
+    for start in range(0, count, WORD_BITS * S.threads):
+        span = tl.load(scores + start + thread + step, step < count - start - thread, other=-float("inf"))
+        maxima = tl.maximum(maxima, tl.max(span.reshape(WORD_BITS // DEPTH, DEPTH, S.threads), 0))
+    return maxima
+
+
+@triton.jit
+def _narrow(
+    keys: tl.tensor, live: tl.tensor, low: tl.tensor, high: tl.tensor, k: tl.tensor, slack: tl.tensor
+) -> tl.tuple:
+    """Close `low` and `high` in on the k-th key, until they meet or at most `k + slack` keys reach `low`.
+
+    Also returns how many of the k best lie between them.
+    """
+    TILE: tl.constexpr = keys.numel
+    wanted, surplus = k, slack + 1
+    while (surplus > slack) & (low < high):
+        # The first bin holds the highest keys. A float's exponent gives the length of the span in bits.
+        span, drop = (high - low).to(tl.uint32), (high - keys).to(tl.uint32)
+        shift = tl.maximum(((span.to(tl.float32) / TILE).to(tl.int32, bitcast=True) >> 23) - 126, 0)
+        counts = histogram((drop >> shift.to(tl.uint32)).to(tl.int32), live & (drop <= span))
+        left = wanted - sum_before(counts)
+        # One bin holds the k-th key. Its number, its surplus and its share of k travel in one word.
+        facts = places(keys.shape[1]) << 20 | tl.minimum(counts - left, 1023) << 10 | left - 1
+        found = tl.sum(tl.sum(tl.where((left > 0) & (left <= counts), facts, 0), 0))
+        wanted, surplus, skipped = (found & 1023) + 1, found >> 10 & 1023, found >> 20 << shift
+        high -= skipped
+        low = high - tl.minimum(span - skipped.to(tl.uint32), ((1 << shift) - 1).to(tl.uint32)).to(tl.int32)
+    return low, high, wanted
+
+
+@triton.jit
+def _transpose_bits(words: tl.tensor) -> tl.tensor:
+    """Within each 32 words, bit j of word i becomes bit i of word j."""
+    words = words.reshape(words.numel // WORD_BITS, WORD_BITS)
+    lane = tl.arange(0, WORD_BITS)[None, :].broadcast_to(words.shape)
+    for level in tl.static_range(5):
+        other, upper = tl.gather(words, lane ^ 1 << level, 1), lane & 1 << level != 0
+        low_bits = tl.full((), 0xFFFFFFFF // ((1 << (1 << level)) + 1), tl.uint32)
+        kept = tl.where(upper, ~low_bits, low_bits)
+        words = words & kept | tl.where(upper, other >> (1 << level), other << (1 << level)) & ~kept
+    return words.reshape(words.numel)
+
+
+@triton.jit
+def _mark(scores: tl.tensor, count: tl.tensor, floor: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """A word for each thread, with a bit for each of 32 consecutive scores: whether it reaches `floor`."""
+    thread, bit = tl.arange(0, S.threads), tl.arange(0, WORD_BITS)[:, None]
+    first = (thread // WORD_BITS * (WORD_BITS * WORD_BITS) + thread % WORD_BITS)[None, :]
+    span = tl.load(scores + first + bit * WORD_BITS, bit * WORD_BITS < count - first)
+    # A NaN passes, so that the list never holds fewer than k.
+    words = _transpose_bits(tl.sum(tl.where(span < floor, 0, 1 << bit).to(tl.uint32), 0))
+    inside = tl.minimum(tl.maximum(count - thread * WORD_BITS, 0), WORD_BITS)
+    return words & ((tl.full((), 1, tl.int64) << inside) - 1).to(tl.uint32)
+
+
+@triton.jit
+def _extend(
+    ids: tl.tensor,
+    size: tl.tensor,
+    scores: tl.tensor,
+    start: tl.tensor,
+    count: tl.tensor,
+    floor: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tuple:
+    """List the regions from `start` on that reach `floor`, until the tile is full. Returns where to go on."""
+    place = places(S.threads)
+    while (start < count) & (size < ids.numel):
+        words = _mark(scores + start, count - start, floor, S)
+        marks = count_bits(words)
+        ids = tl.where(place < size, ids, start + list_bits(words, size + tl.cumsum(marks, 0) - marks))
+        size += tl.sum(marks)
+        start += WORD_BITS * S.threads
+    if size > ids.numel:
+        size, start = tl.minimum(size, ids.numel), tl.max(ids) + 1
+    return ids, size, start
+
+
+@triton.jit
+def _select(scores: tl.tensor, count: tl.tensor, k: tl.tensor, spare: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """The k best of more than k scores, as tiles of ids, keys and ranks by id. Other places have rank k.
+
+    It may overwrite k integers at `spare`.
+    """
+    TILE: tl.constexpr = DEPTH * S.threads
+    place = places(S.threads)
+    keys = _key(_fold(scores, count, S))
+    filled = tl.arange(0, TILE).reshape(DEPTH, S.threads) < count
+    low, highest = tl.min(tl.where(filled, keys, HIGHEST)), tl.max(keys)
+    ids, ranks, size, start = place, place, count, count
+    if count > TILE:
+        low, _, _ = _narrow(keys, filled, low, highest, k, TILE // 16)
+        size, start = 0, 0
+    floor, unfinished = low, count > 0
+    while unfinished:
+        ids, size, start = _extend(ids, size, scores, start, count, _score(floor), S)
+        live = place < size
+        keys = tl.minimum(tl.maximum(_key(tl.load(scores + ids, live)), low), highest)
+        low, high, wanted = _narrow(keys, live, low, highest, k, 0)
+        above, tied = live & (keys > high), live & (keys >= low) & (keys <= high)
+        before = sum_before(tl.where(above, 1, tl.where(tied, 1 << 16, 0)))
+        chosen = above | tied & (before >> 16 < wanted)
+        ranks = tl.where(chosen, (before & 0xFFFF) + tl.minimum(before >> 16, wanted), k)
+        unfinished = (start < count) & (low < highest)
+        if unfinished:
+            tl.store(spare + ranks, ids, chosen)
+            tl.debug_barrier()
+            # A later region loses a tie.
+            ids, size, floor = tl.load(spare + place, place < k).to(tl.int32), k, low + 1
+    return ids, keys, ranks
+
+
+@triton.jit
+def _candidates(current: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(current, 0), width).to(tl.int32)
+
+
+@triton.jit
+def _parts(count: tl.tensor, most: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return tl.where(count > S.long_row, tl.minimum(tl.cdiv(count, S.part), most), 1)
+
+
+@triton.jit
+def _shortlist(
+    scores: View, current: View, lists: View, width: tl.int32, k: tl.int32, S: tl.constexpr
+) -> None:
+    """A row of `lists` gets the scores, then the ids, of the k best of each part."""
+    follow_previous_kernel(S)
+    row, part = tl.program_id(0), tl.program_id(1)
+    count = _candidates(tl.load(current.ptr + row * current.strides[0]), width)
+    parts = _parts(count, tl.num_programs(1), S)
+    if (parts > 1) & (part < parts):
+        length = tl.cdiv(count, parts * WORD_BITS) * WORD_BITS
+        first = part * length
+        listed = lists.ptr + row * lists.strides[0] + part * k
+        listed_ids = (listed + lists.strides[1]).to(tl.pointer_type(tl.int32))
+        own = scores.ptr + row * scores.strides[0] + first
+        ids, keys, ranks = _select(own, tl.minimum(length, count - first), k, listed_ids, S)
+        tl.store(listed + ranks, _score(keys), ranks < k)
+        tl.store(listed_ids + ranks, first + ids, ranks < k)
+
+
+@triton.jit
+def _topk(
+    scores: View,
+    current: View,
+    out: View,
+    lists: View,
+    width: tl.int32,
+    k: tl.int32,
+    most_parts: tl.int32,
+    S: tl.constexpr,
+) -> None:
+    follow_previous_kernel(S)
+    row = tl.program_id(0)
+    region = tl.load(current.ptr + row * current.strides[0])
+    count, regions = _candidates(region, width), out.ptr + row * out.strides[0]
+    tl.store(regions + k, region)
+    if count <= k:
+        rank = tl.arange(0, 2 * S.threads)
+        tl.store(regions + rank, tl.maximum(rank - (k - count), -1), rank < k)
+    else:
+        source, parts = scores.ptr + row * scores.strides[0], _parts(count, most_parts, S)
+        listed = lists.ptr + row * lists.strides[0]
+        if parts > 1:
+            source, count = listed, parts * k
+        ids, _, ranks = _select(source, count, k, regions, S)
+        if parts > 1:
+            ids = tl.load(listed + lists.strides[1] + ids, ranks < k).to(tl.int32, bitcast=True)
+        tl.store(regions + ranks, ids, ranks < k)
+
+
+@cache
+def _launcher(kernel: triton.JITFunction, threads: int) -> Launcher[Settings]:
+    settings = Settings(threads, TUNE.get("long", 24576), TUNE.get("part", 8192))
+    return Launcher(kernel, settings, num_warps=threads // 32, num_stages=1, maxnreg=TUNE.get("regs", 64))
+
+
+def topk_regions(
+    scores: Tensor, current: Tensor, topk: int, *, topk_lengths: Tensor | None, sort: bool, out: Tensor
+) -> None:
+    rows, width = scores.shape
+    k, threads = min(topk, width), TUNE.get("threads", 256) if topk <= 512 else 512
+    parts = min(TUNE.get("parts", 16), 8 * multiprocessors(scores.device) // max(rows, 1))
+    lists = scores
+    if width > TUNE.get("long", 24576) and parts > 1:
+        lists = scores.new_empty((rows, 2, parts * k))
+        _launcher(_shortlist, TUNE.get("threads1", threads))(
+            (rows, parts, 1), (scores, current, lists), width, k
+        )
+    else:
+        parts = 1
+    _launcher(_topk, threads)((rows, 1, 1), (scores, current, out, lists), width, k, parts)
