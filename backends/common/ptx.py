@@ -92,16 +92,16 @@ def _fp16_pair(LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def compute_now(maxima: tl.tensor) -> None:
-    """Keep the assembler from putting off `maxima`, which would keep their inputs in registers.
+def schedule_fence(never: tl.tensor) -> None:
+    """Keep the assembler from moving work across this point, which would hold more values in registers.
 
-    It traps on a signalling NaN, which no `max` returns. That orders it before all later matrix products.
+    It is a branch to a trap. `never` must be false, for a reason that the assembler cannot see.
     """
     if has_ptx():
         tl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.eq.b32 p, $1, 0x7F800001; @p trap; mov.b32 $0, 0; }",
+            "{ .reg .pred p; setp.ne.b32 p, $1, 0; @p trap; mov.b32 $0, 0; }",
             "=r,r",
-            [maxima.to(tl.int32, bitcast=True)],
+            [never.to(tl.int32)],
             tl.int32,
             is_pure=False,
             pack=1,

@@ -1,1 +1,1 @@
-"""The MiniMax-M3 indexer on Hopper."""
+"""The MiniMax-M3 indexer in Triton."""

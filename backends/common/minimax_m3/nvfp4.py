@@ -29,7 +29,7 @@ def load_packed(at: tl.tuple, TOKENS_ON: tl.constexpr, EVICTION: tl.constexpr) -
 
 
 @triton.jit
-def unpack(packed: tl.tuple) -> tl.tensor:
+def unpack(packed: tl.tuple, MODE: tl.constexpr = 0) -> tl.tensor:
     """FP8 keys `[n, 128]`. A scale has only 8 magnitudes, so each code looks its key up in 8 bytes."""
     words, scale_pairs = packed
     TOKENS: tl.constexpr = words.shape[0]
@@ -39,8 +39,21 @@ def unpack(packed: tl.tuple) -> tl.tensor:
     words = words.reshape(TOKENS, 4, 2, 2)
     magnitudes = words & 0x77777777
     # A code's sign is the top bit of a byte: of `words` for odd codes, and of `words << 4` for even ones.
-    first = pick_bytes(small, large, magnitudes) ^ (pick_bytes(words << 4, words, 0x5140) & 0x80808080)
-    second = pick_bytes(small, large, magnitudes >> 16) ^ (pick_bytes(words << 4, words, 0x7362) & 0x80808080)
+    if MODE & 1:
+        upper = tl.inline_asm_elementwise("dp2a.lo.u32.u32 $0, $1, 256, 0;", "=r,r", [magnitudes], tl.uint32, is_pure=True, pack=1)
+    else:
+        upper = magnitudes >> 16
+    if MODE & 2:
+        if MODE & 4:
+            sign = tl.inline_asm_elementwise("dp4a.u32.u32 $0, $1, 1, 0;", "=r,r", [small], tl.uint32, is_pure=True, pack=1)
+        else:
+            sign = small & 0x80
+        flip = sign * 0x020202 + 0x7F7F7F80
+        first = pick_bytes(small, large, magnitudes) + pick_bytes(words << 4, words, 0xD9C8) * flip
+        second = pick_bytes(small, large, upper) + pick_bytes(words << 4, words, 0xFBEA) * flip
+    else:
+        first = pick_bytes(small, large, magnitudes) ^ (pick_bytes(words << 4, words, 0x5140) & 0x80808080)
+        second = pick_bytes(small, large, upper) ^ (pick_bytes(words << 4, words, 0x7362) & 0x80808080)
     return words_to_fp8(tl.join(first, second)).reshape(TOKENS, 128)
 
 

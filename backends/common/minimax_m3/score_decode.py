@@ -1,8 +1,9 @@
 """Decode scores: a scan of the cache, bound by memory.
 
-The unit of work is a quad of blocks, with a page for each warp, so that a page's maximum stays in its
-warp. A program keeps the queries of a whole group of requests. When several of them have the same quad,
-the first scores it for all, and the others skip it.
+The unit of work is a quad of blocks. A program keeps the queries of a whole group of requests. When several
+of them have the same quad, the first scores it for all, and the others skip it.
+
+With context parallelism, a rank takes every `ranks`-th block, and stores each head's scores at its owner.
 """
 
 from dataclasses import dataclass
@@ -15,27 +16,10 @@ from torch import Tensor
 
 from dispatch.ops import minimax_m3
 
-from ..launch import (
-    AlignedView,
-    KernelSettings,
-    Launcher,
-    View,
-    follow_previous_kernel,
-    multiprocessors,
-)
-from ..ptx import compute_now, prefetch
-from . import nvfp4
-from .blocks import (
-    BLOCK,
-    QUAD,
-    WIDTH,
-    block_count,
-    fixed_score,
-    is_scored,
-    load_count,
-    operand_order,
-    page_address,
-)
+from ..launch import AlignedView, KernelSettings, Launcher, View, follow_previous_kernel, multiprocessors
+from ..ptx import prefetch
+from .blocks import BLOCK, QUAD, WIDTH, block_count, fixed_score, is_scored, load_count, operand_order
+from .decode_quad import score_quad
 
 LANES = tl.constexpr(32)
 TUNE = {}
@@ -45,6 +29,7 @@ TUNE = {}
 class Settings(KernelSettings):
     heads: int
     query_len: int
+    ranks: int
     columns: int
     """Query vectors that a program keeps."""
     group: int
@@ -54,51 +39,42 @@ class Settings(KernelSettings):
     token_stride: int
     masks_tail: bool
     """A row's last block is usually forced, and then its stale tokens need no mask."""
-    step: int
-    """Tokens of each page in one matrix product."""
     ahead: int
-    prefetch: int
-    direct: bool
-    evict: str
-    early: bool
-    pin: bool
-    loop: int
+    mode: int
 
 
 @triton.jit
-def _quads(seq_lens: View, request: tl.tensor, live: tl.tensor, width: tl.tensor) -> tl.tensor:
-    return tl.cdiv(tl.minimum(block_count(load_count(seq_lens, request, live)), width), QUAD)
+def _own_blocks(batch: tl.tuple, request: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    seq_lens, _, width, rank = batch
+    return (tl.minimum(block_count(load_count(seq_lens, request, live)), width) + S.ranks - 1 - rank) // S.ranks
 
 
 @triton.jit
-def _group_quads(
-    seq_lens: View, group: tl.tensor, requests: tl.tensor, width: tl.tensor, S: tl.constexpr
-) -> tl.tensor:
-    quads = tl.zeros_like(group)
+def _group_quads(batch: tl.tuple, first_group: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    quads = tl.zeros((LANES,), tl.int32)
     for member in tl.static_range(S.group):
-        request = group * S.group + member
-        quads += _quads(seq_lens, request, request < requests, width)
+        request = (first_group + tl.arange(0, LANES)) * S.group + member
+        quads += (_own_blocks(batch, request, request < batch[1], S) + QUAD - 1) >> 2
     return quads
 
 
 @triton.jit
-def _find_share(seq_lens: View, requests: tl.tensor, width: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """This program's group, its rank among the group's programs, and their number.
+def _find_share(batch: tl.tuple, S: tl.constexpr) -> tl.tuple:
+    """This program's group, its place among the group's programs, and their number.
 
     Each group gets one program, and the spare ones are shared out by live quads.
     """
-    program, groups = tl.program_id(0), tl.cdiv(requests, S.group)
+    program, groups = tl.program_id(0), tl.cdiv(batch[1], S.group)
     mine, first, end = 0, 0, tl.num_programs(0)
     if groups > 1:
         spare = tl.num_programs(0) - groups
         total = 0.0
         for start in range(0, groups, LANES):
-            total += tl.sum(_group_quads(seq_lens, start + tl.arange(0, LANES), requests, width, S))
+            total += tl.sum(_group_quads(batch, start, S))
         per_quad = spare / tl.maximum(total, 1.0)
         before = 0.0
         for start in range(0, groups, LANES):
-            group = start + tl.arange(0, LANES)
-            quads = _group_quads(seq_lens, group, requests, width, S)
+            group, quads = start + tl.arange(0, LANES), _group_quads(batch, start, S)
             extra = ((before + tl.cumsum(quads)) * per_quad + 0.01).to(tl.int32)
             ends = tl.where(group < groups - 1, group + 1 + tl.minimum(extra, spare), tl.num_programs(0))
             mine += tl.sum((ends <= program).to(tl.int32))
@@ -109,108 +85,35 @@ def _find_share(seq_lens: View, requests: tl.tensor, width: tl.tensor, S: tl.con
 
 
 @triton.jit
-def _addresses(page: tl.tensor, token: tl.tensor, S: tl.constexpr) -> tl.tuple:
+def _prefetch_metadata(table: View, seq_lens: View, requests: tl.tensor, columns: tl.tensor) -> None:
+    """Each thread of the first programs asks for 8 entries, which shortens the chain of loads to a page."""
+    thread = tl.arange(0, 128)
+    prefetch(seq_lens.ptr + thread * 8 * seq_lens.strides[0], thread * 8 < requests)
+    if tl.program_id(0) < 64:
+        sector, sectors = tl.program_id(0) * 128 + thread, tl.maximum(tl.cdiv(columns, 8), 1)
+        request = sector // sectors
+        at = table.ptr + request * table.strides[0] + sector % sectors * 8 * table.strides[1]
+        prefetch(at, request < requests)
+
+
+@triton.jit
+def _load_queries(q: View, row: tl.tensor, head: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    vectors = q.ptr + row * q.strides[0] + head * q.strides[1]
+    queries = tl.load(vectors[:, None] + tl.arange(0, WIDTH), live[:, None], other=0.0)
     if S.packed:
-        return nvfp4.addresses(page, token)
-    elif S.direct:
-        return ((page + token * S.token_stride).to(tl.pointer_type(tl.uint32))[:, None] + tl.arange(0, 16),)
-    else:
-        return ((page + token.to(tl.int64) * S.token_stride)[:, None] + tl.arange(0, WIDTH),)
+        queries = operand_order(queries)
+    return queries.to(tl.float8e4nv if S.fp8_dot else tl.bfloat16).T
 
 
 @triton.jit
-def _load_keys(at: tl.tuple, first: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    if S.packed:
-        return nvfp4.load_packed(at, first, S.evict)
-    elif S.direct:
-        words = at[0] + first * (S.token_stride // 4)
-        return tl.load(words, eviction_policy=S.evict), tl.load(words + 16, eviction_policy=S.evict)
-    else:
-        return (tl.load(at[0] + tl.cast(first, tl.int64) * S.token_stride, eviction_policy=S.evict),)
-
-
-@triton.jit
-def _score_step(
-    loaded: tl.tuple, queries: tl.tensor, first_token: tl.tensor, visible: tl.tensor, S: tl.constexpr
+def _score_rows(
+    score: View, owners: View, row: tl.tensor, head: tl.tensor, live: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
-    """`[4 pages, 8, columns]`: the best products so far of the 8 token rows that a warp's threads hold."""
-    TILES: tl.constexpr = S.step // 16
-    if S.packed or S.direct:
-        if S.packed:
-            keys = operand_order(nvfp4.unpack(loaded))
-        else:
-            words = tl.join(loaded[0], loaded[1]).reshape(QUAD * S.step, 4, 4, 2).permute(0, 1, 3, 2)
-            keys = operand_order(nvfp4.words_to_fp8(words).reshape(QUAD * S.step, WIDTH))
-        keys = keys.reshape(TILES, 2, QUAD, 8, WIDTH).permute(0, 2, 1, 3, 4).reshape(QUAD * S.step, WIDTH)
-    else:
-        keys = loaded[0]
-    dots = tl.dot(keys.to(queries.dtype), queries).reshape(TILES, QUAD, 16, S.columns)
-    if S.masks_tail:
-        token = (
-            tl.arange(0, TILES)[:, None, None] * 16 + tl.arange(0, QUAD)[:, None] * BLOCK + tl.arange(0, 16)
-        )
-        dots = tl.where(token[:, :, :, None] < visible - first_token, dots, -float("inf"))
-    return tl.max(tl.max(dots, 0).reshape(QUAD, 2, 8, S.columns), 1)
-
-
-@triton.jit
-def _score_quad(
-    cache: View,
-    entries: tl.tensor,
-    entry_stride: tl.tensor,
-    live_blocks: tl.tensor,
-    pages: tl.tensor,
-    queries: tl.tensor,
-    visible: tl.tensor,
-    S: tl.constexpr,
-) -> tl.tensor:
-    """`[4 pages, columns]`: each page's largest product with each query."""
-    row = tl.arange(0, QUAD * S.step)
-    if S.packed or S.direct:
-        # A load gives a warp 8 rows in turn, and the matrix unit gives it 16.
-        slot, token = row // 8 % QUAD, row // 32 * 8 + row % 8
-    else:
-        slot, token = row // 16 % QUAD, row // 64 * 16 + row % 16
-    page_id = tl.zeros((QUAD * S.step,), entries.dtype.element_ty)
-    for block in tl.static_range(QUAD):
-        page_id = tl.where(
-            slot == block, tl.load(entries + tl.minimum(block, live_blocks - 1) * entry_stride), page_id
-        )
-    at = _addresses(page_address(cache, page_id, pages), token, S)
-    if S.prefetch:
-        thread = tl.arange(0, 128)
-        own = page_address(
-            cache, tl.load(entries + tl.minimum(thread // 32, live_blocks - 1) * entry_stride), pages
-        )
-        for part in tl.static_range(triton.cdiv(S.prefetch, 32)):
-            line = part * 32 + thread % 32
-            prefetch(own.to(tl.pointer_type(tl.uint8)) + line * 128, line < S.prefetch)
-
-    best = tl.full((QUAD, 8, S.columns), -float("inf"), tl.float32)
-    if S.loop == 1:
-        for first in range(0, BLOCK, S.step):
-            best = tl.maximum(best, _score_step(_load_keys(at, first, S), queries, first, visible, S))
-    elif S.loop == 2:
-        upcoming = _load_keys(at, 0, S)
-        for first in range(0, BLOCK - S.step, S.step):
-            loaded = upcoming
-            upcoming = _load_keys(at, first + S.step, S)
-            best = tl.maximum(best, _score_step(loaded, queries, first, visible, S))
-        best = tl.maximum(best, _score_step(upcoming, queries, BLOCK - S.step, visible, S))
-    elif S.packed or S.direct:
-        loaded = ()
-        for first in tl.static_range(0, S.ahead * S.step, S.step):
-            loaded += (_load_keys(at, first, S),)
-        for first in tl.static_range(0, BLOCK, S.step):
-            if first + S.ahead * S.step < BLOCK:
-                loaded += (_load_keys(at, first + S.ahead * S.step, S),)
-            if S.pin:
-                compute_now(live_blocks + pages * first)
-            best = tl.maximum(best, _score_step(loaded[first // S.step], queries, first, visible, S))
-    else:
-        for first in tl.range(0, BLOCK, S.step, num_stages=S.ahead + 1):
-            best = tl.maximum(best, _score_step(_load_keys(at, first, S), queries, first, visible, S))
-    return tl.max(best, 1)
+    OWN_HEADS: tl.constexpr = S.heads // S.ranks
+    rows = score.ptr + head % OWN_HEADS * score.strides[0] + row * score.strides[1]
+    if owners is not None:
+        rows += tl.load(owners.ptr + head // OWN_HEADS, live)
+    return rows
 
 
 @triton.jit
@@ -220,80 +123,56 @@ def _score_decode(
     score: View,
     table: View,
     seq_lens: View,
+    owners: View,
     requests: tl.int32,
     pages: tl.int32,
     width: tl.int32,
     init_blocks: tl.int32,
     local_blocks: tl.int32,
+    given_rank: tl.int32,
     S: tl.constexpr,
 ) -> None:
-    if S.early:
-        thread = tl.arange(0, 128)
-        prefetch(seq_lens.ptr + thread * 8 * seq_lens.strides[0], thread * 8 < requests)
-        sector = tl.program_id(0) * 128 + thread
-        sectors = tl.cdiv(width, 8)
-        prefetch(
-            table.ptr + sector // sectors * table.strides[0] + sector % sectors * 8 * table.strides[1],
-            sector < tl.minimum(sectors * requests, 8192),
-        )
+    rank = given_rank if S.ranks > 1 else 0
+    _prefetch_metadata(table, seq_lens, requests, tl.cdiv(width - rank, S.ranks))
     follow_previous_kernel(S)
-    group, rank, programs = _find_share(seq_lens, requests, width, S)
+    batch = seq_lens, requests, width, rank
+    group, place, programs = _find_share(batch, S)
 
     # Each column is one head of one token of one member of the group.
     VECTORS: tl.constexpr = S.heads * S.query_len
     column = tl.arange(0, S.columns)
-    member = column // VECTORS
-    vector = tl.program_id(1) * S.columns + column % VECTORS
-    request = group * S.group + member
+    member, vector = column // VECTORS, tl.program_id(1) * S.columns + column % VECTORS
+    request, token, head = group * S.group + member, vector // S.heads, vector % S.heads
     live = (member < S.group) & (request < requests) & (vector < VECTORS)
-    row, head = request * S.query_len + vector // S.heads, vector % S.heads
-    length = load_count(seq_lens, request, live)
-    visible = length - (S.query_len - 1 - vector // S.heads)
-    blocks = tl.minimum(block_count(length), width)
-    dimension = tl.arange(0, WIDTH)
-    if S.direct:
-        dimension = dimension // 32 * 16 + dimension % 16 + dimension // 16 % 2 * 64
-    queries = tl.load(
-        (q.ptr + row * q.strides[0] + head * q.strides[1])[:, None] + dimension, live[:, None], other=0.0
-    )
-    if S.packed or S.direct:
-        queries = operand_order(queries)
-    queries = queries.to(tl.float8e4nv if S.fp8_dot else tl.bfloat16).T
+    visible = load_count(seq_lens, request, live) - (S.query_len - 1 - token)
+    blocks = _own_blocks(batch, request, live, S)
+    queries = _load_queries(q, request * S.query_len + token, head, live, S)
+    rows = _score_rows(score, owners, request * S.query_len + token, head, live, S)
 
     quads = tl.where(column % VECTORS == 0, tl.cdiv(blocks, QUAD), 0)
     ends = tl.cumsum(quads)
-    for unit in range(rank, tl.sum(quads), programs):
-        owner = tl.min(tl.where(ends > unit, member, S.group))
-        first_block = (unit - tl.max(tl.where(ends <= unit, ends, 0))) * QUAD
-        live_blocks = tl.minimum(tl.max(tl.where(member == owner, blocks, 0)) - first_block, QUAD)
-        entries = table.ptr + (group * S.group + owner) * table.strides[0] + first_block * table.strides[1]
+    for unit in range(place, tl.sum(quads), programs):
+        # Find the unit's pages, and the members that have the same ones.
+        holder = tl.min(tl.where(ends > unit, member, S.group))
+        first = (unit - tl.max(tl.where(ends <= unit, ends, 0))) * QUAD
+        live_pages = tl.minimum(tl.max(tl.where(member == holder, blocks, 0)) - first, QUAD)
+        entries = table.ptr + (group * S.group + holder) * table.strides[0] + first * table.strides[1]
+        as_long = tl.minimum(blocks - first, QUAD) == live_pages
+        shares, ids = as_long, ()
+        for slot in tl.static_range(QUAD):
+            entry = entries + tl.minimum(slot, live_pages - 1) * table.strides[1]
+            ids += (tl.load(entry),)
+            if S.group > 1:
+                shares &= tl.load(entry + (member - holder) * table.strides[0], as_long) == ids[slot]
 
-        shares = tl.minimum(blocks - first_block, QUAD) == live_blocks
-        if S.group > 1:
-            theirs = entries + (member - owner) * table.strides[0]
-            alike = shares
-            for slot in tl.static_range(QUAD):
-                offset = tl.minimum(slot, live_blocks - 1) * table.strides[1]
-                shares &= tl.load(theirs + offset, alike) == tl.load(entries + offset)
-        if tl.min(tl.where(shares, member, S.group)) == owner:
-            best = _score_quad(
-                cache,
-                entries,
-                table.strides[1],
-                live_blocks,
-                pages,
-                queries,
-                visible - first_block * BLOCK,
-                S,
-            )
-            block = first_block + tl.arange(0, QUAD)[:, None]
-            seen = block_count(visible)
+        if tl.min(tl.where(shares, member, S.group)) == holder:
+            unseen = (first * S.ranks + rank) * BLOCK
+            best = score_quad((cache, ids, pages), live_pages, queries, visible - unseen, S)
+            own = first + tl.arange(0, QUAD)[:, None]
+            block, seen, stored = own * S.ranks + rank, block_count(visible), shares & (own < blocks)
             scored = is_scored(block, seen, init_blocks, local_blocks)
-            cells = score.ptr + head * score.strides[0] + row * score.strides[1]
-            tl.store(cells + block, best, shares & (block < blocks) & scored)
-            tl.store(
-                cells + block, fixed_score(block, seen, local_blocks), shares & (block < blocks) & ~scored
-            )
+            tl.store(rows + own, best, stored & scored)
+            tl.store(rows + own, fixed_score(block, seen, local_blocks), stored & ~scored)
 
 
 @cache
@@ -303,33 +182,30 @@ def _launcher(
     token_stride: int,
     heads: int,
     query_len: int,
+    ranks: int,
     masks_tail: bool,
-) -> Launcher:
-    vectors = heads * query_len
-    columns = min(max(triton.next_power_of_2(vectors), TUNE.get("columns", 32)), 64)
+) -> Launcher[Settings]:
+    vectors = max(heads * query_len, 1)
+    columns = min(max(triton.next_power_of_2(vectors), min(TUNE.get("columns", 32), max(8 * triton.next_power_of_2(vectors), TUNE.get("least", 16)))), 64)
     packed = cache_dtype == torch.uint8
+    fp8_dot = torch.bfloat16 not in (query_dtype, cache_dtype)
     settings = Settings(
         heads=heads,
         query_len=query_len,
+        ranks=ranks,
         columns=columns,
-        group=min(max(columns // max(vectors, 1), 1), TUNE.get("group", 8)),
+        group=min(max(columns // vectors, 1), 8),
         packed=packed,
-        fp8_dot=torch.bfloat16 not in (query_dtype, cache_dtype),
+        fp8_dot=fp8_dot,
         token_stride=token_stride,
         masks_tail=masks_tail,
-        step=TUNE.get("step", 32),
-        ahead=TUNE.get("ahead", 2),
-        prefetch=TUNE.get("prefetch", 0),
-        direct=TUNE.get("direct", False) and not packed,
-        evict=TUNE.get("evict", "evict_first"),
-        loop=TUNE.get("loop", 0),
-        pin=TUNE.get("pin", False),
-        early=TUNE.get("early", False),
+        ahead=TUNE.get("ahead", 4 if packed else 3),
+        mode=TUNE.get("mode", 0),
     )
     return Launcher(_score_decode, settings, num_warps=4, num_stages=1, maxnreg=TUNE.get("regs"))
 
 
-def index_score_decode(
+def _score(
     q_idx: Tensor,
     index_cache: Tensor,
     score: Tensor,
@@ -339,18 +215,24 @@ def index_score_decode(
     local_blocks: int,
     query_len: int,
     max_seq_len: int,
+    rank: int = 0,
+    ranks: int = 1,
+    owners: Tensor | None = None,
 ) -> None:
     tokens, heads, _ = q_idx.shape
     requests, width, pages = tokens // query_len, minimax_m3.block_count(max_seq_len), index_cache.shape[0]
     launch = _launcher(
-        q_idx.dtype, index_cache.dtype, index_cache.stride()[1], heads, query_len, local_blocks == 0
+        q_idx.dtype, index_cache.dtype, index_cache.stride()[1], heads, query_len, ranks, local_blocks == 0
     )
     settings = launch.settings
     groups = -(-requests // settings.group)
     resident = multiprocessors(q_idx.device) * TUNE.get("ctas", 4)
-    programs = min(requests * -(-width // 4), max(resident, 2 * groups)) if pages else 0
+    programs = min(requests * -(-width // (4 * ranks)), max(resident, 2 * groups)) if pages else 0
     launch(
         (programs, -(-heads * query_len // settings.columns), 1),
-        (q_idx, index_cache, score, block_table, seq_lens),
-        *(requests, pages, width, init_blocks, local_blocks),
+        (q_idx, index_cache, score, block_table, seq_lens, owners),
+        *(requests, pages, width, init_blocks, local_blocks, rank),
     )
+
+
+index_score_decode = _score
