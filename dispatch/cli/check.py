@@ -1,18 +1,23 @@
 """Check every backend against the reference on this machine. The exit status is 1 on a mismatch."""
 
 import argparse
-import itertools
-import json
 import sys
 import textwrap
 import time
 from collections import Counter
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from .. import _registry
+from ._json import STDOUT, add_json_option, write_json
+
+if TYPE_CHECKING:
+    from ..testing import Cell
 
 _STATUSES = "passed", "failed", "skipped"
+
+Record = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,77 +33,74 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["small", "medium", "production"],
         help="the largest cases to run (default: medium on a CPU, production elsewhere)",
     )
-    parser.add_argument(
-        "--json",
-        nargs="?",
-        const="-",
-        metavar="FILE",
-        help="write every outcome as JSON (default: to stdout)",
-    )
+    add_json_option(parser, "every outcome")
 
 
 def run(arguments: argparse.Namespace) -> int:
     from .. import testing  # Late, so that the other commands do not load the cases.
 
-    def say(line: str) -> None:
-        print(line, file=sys.stderr if arguments.json == "-" else sys.stdout, flush=True)
-
-    started, records = time.monotonic(), list[dict[str, Any]]()
-    targets, refusals = testing.targets(arguments.backend, arguments.op, arguments.device)
+    say = partial(print, file=sys.stderr if arguments.json == STDOUT else sys.stdout, flush=True)
+    started, records = time.monotonic(), list[Record]()
     size = testing.Size[arguments.size.upper()] if arguments.size else None
-    matrix = (cell for target in targets for cell in testing.cells(target, arguments.case, size))
-    for target, cells in itertools.groupby(matrix, lambda cell: cell.target):
-        row = []
-        for cell in cells:
-            outcome = cell.run()
-            place = {"backend": target.backend, "device": str(target.device), "op": target.op}
-            result = {"status": outcome.status, "error": outcome.error, "message": outcome.message}
-            row.append(place | {"case": cell.case.name} | result)
-            if outcome.status == "failed":
-                say(f"FAILED {target.op}, case {cell.case.name}:\n{textwrap.indent(outcome.message, '    ')}")
-                say(f"    rerun: dispatch check {cell.options}")
-        worst = max(record["error"] or 0 for record in row)
-        error = f"; worst error {worst:.1e}" if worst else ""
-        say(f"{target.backend:<12} {target.device!s:<7} {target.op:<23} {_tally(row)}{error}")
-        for reason, count in Counter(r["message"] for r in row if r["status"] == "skipped").items():
-            say(f"    {count} skipped: {reason}")
-        records += row
+    targets, unchecked = testing.targets(arguments.backend, arguments.op, arguments.device)
+    for target in targets:
+        if not testing.cases_of(target.op):
+            unchecked.append(f"{target.op} of {target.backend} on {target.device}: it has no parity cases")
+        if row := _run_cells(testing.cells(target, arguments.case, size), say):
+            _summarise(row, say)
+            records += row
 
-    problems = _problems(arguments, records, [t.op for t in targets if not testing.cases_of(t.op)])
-    for line in [*(f"skipped {refusal}" for refusal in refusals), *(f"FAILED: {p}" for p in problems)]:
+    problems = _problems(arguments, records)
+    for line in [*(f"skipped {reason}" for reason in unchecked), *(f"FAILED: {p}" for p in problems)]:
         say(line)
     say(f"{_tally(records)} in {time.monotonic() - started:.0f} s")
-    ok = not problems and all(record["status"] != "failed" for record in records)
+    counts = _counts(records)
+    ok = not problems and not counts["failed"]
     if arguments.json:
-        counts = {status: sum(record["status"] == status for record in records) for status in _STATUSES}
-        _write_json(
-            arguments.json,
-            {"ok": ok, **counts, "problems": problems, "unsupported": refusals, "cases": records},
-        )
+        report = {"ok": ok, **counts, "problems": problems, "unchecked": unchecked, "cases": records}
+        write_json(arguments.json, report)
     return 0 if ok else 1
 
 
-def _problems(arguments: argparse.Namespace, records: list[dict[str, Any]], caseless: list[str]) -> list[str]:
+def _run_cells(cells: Iterable["Cell"], say: Callable[[str], None]) -> list[Record]:
+    records = []
+    for cell in cells:
+        target, outcome, rerun = cell.target, cell.run(), f"dispatch check {cell.options}"
+        place = {"backend": target.backend, "device": str(target.device), "op": target.op}
+        result = {"status": outcome.status, "error": outcome.error, "message": outcome.message}
+        records.append({**place, "case": cell.case.name, **result, "rerun": rerun})
+        if outcome.status == "failed":
+            say(f"FAILED {target.op}, case {cell.case.name}:")
+            say(textwrap.indent(f"{outcome.message}\nrerun: {rerun}", "    "))
+    return records
+
+
+def _summarise(row: list[Record], say: Callable[[str], None]) -> None:
+    worst = max(record["error"] or 0 for record in row)
+    error = f"; worst error {worst:.1e}" if worst else ""
+    say("{backend:<12} {device:<7} {op:<23} ".format(**row[0]) + _tally(row) + error)
+    for reason, count in Counter(r["message"] for r in row if r["status"] == "skipped").items():
+        say(f"    {count} skipped: {reason}")
+
+
+def _problems(arguments: argparse.Namespace, records: list[Record]) -> list[str]:
     """The ways to fail with no mismatch: something that should have been checked was not."""
-    checked = {record["backend"] for record in records if record["status"] != "skipped"}
-    problems = [f"{op} has no parity cases" for op in dict.fromkeys(caseless)]
-    problems += [f"no case ran on {backend}" for backend in arguments.backend if backend not in checked]
+    ran = [record for record in records if record["status"] != "skipped"]
+    problems = [
+        f"no case ran for the {kind} {name}"
+        for kind in ("backend", "op")
+        for name in getattr(arguments, kind)
+        if all(record[kind] != name for record in ran)
+    ]
     for name in arguments.backend:
         unknown = set(_registry.find_backend(name).ops) - set(_registry.OPS)
         problems += [f"{name} offers {op!r}, which is no op" for op in sorted(unknown)]
-    return problems or ([] if checked else ["no case ran"])
+    return problems or ([] if ran else ["no case ran"])
 
 
-def _tally(records: list[dict[str, Any]]) -> str:
-    counts = Counter(record["status"] for record in records)
-    return ", ".join(
-        f"{counts[status]} {status}" for status in _STATUSES if counts[status] or status == "passed"
-    )
+def _counts(records: list[Record]) -> dict[str, int]:
+    return {status: sum(record["status"] == status for record in records) for status in _STATUSES}
 
 
-def _write_json(file: str, report: dict[str, Any]) -> None:
-    text = json.dumps(report, indent=2)
-    if file == "-":
-        print(text)
-    else:
-        Path(file).write_text(text + "\n")
+def _tally(records: list[Record]) -> str:
+    return ", ".join(f"{n} {status}" for status, n in _counts(records).items() if n or status == "passed")

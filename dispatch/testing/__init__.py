@@ -5,7 +5,7 @@ from ._case import Case, Size, Skip, case_table, cases_of, make_case
 from ._compare import Agreement, compare_call
 from ._draw import Draw
 from ._harness import check_case
-from ._matrix import Cell, Outcome, Target, cells, local_devices, targets
+from ._matrix import Cell, Outcome, Target, cells, targets
 from ._tolerance import Answer, tolerance, tolerance_of
 
 __all__ = [
@@ -26,7 +26,6 @@ __all__ = [
     "compare_call",
     "expectations",
     "layouts",
-    "local_devices",
     "make_case",
     "targets",
     "tolerance",

@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 
 from .. import _registry
-from .._device import describe
+from .._device import describe, find_devices
 from .._errors import describe_error
 from .._selection import Candidate, Route
 from ._case import Case, Size, Skip, cases_of
@@ -79,12 +79,6 @@ class Cell:
                     torch.cuda.empty_cache()
 
 
-def local_devices() -> list[torch.device]:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    count = torch.accelerator.device_count()
-    return [torch.device("cpu"), *(torch.device(accelerator.type, i) for i in range(count) if accelerator)]
-
-
 def targets(
     backends: Collection[str] = (), ops: Collection[str] = (), devices: Collection[str] = ()
 ) -> tuple[list[Target], list[str]]:
@@ -93,7 +87,7 @@ def targets(
     names = [_registry.find_op(name).name for name in dict.fromkeys(ops)] or list(_registry.OPS)
     found, refusals = [], dict[str, None]()
     for backend in chosen:
-        for device in _named_devices(devices):
+        for device in find_devices(devices):
             for op in filter(backend.ops.__contains__, names):
                 target = Target(backend.name, device, op)
                 candidates = target.candidates()
@@ -110,11 +104,3 @@ def cells(target: Target, patterns: Collection[str] = (), size: Size | None = No
     for case in cases_of(target.op):
         if case.size <= limit and any(fnmatch.fnmatchcase(case.name, p) for p in patterns or ["*"]):
             yield Cell(target, case)
-
-
-def _named_devices(names: Collection[str]) -> list[torch.device]:
-    local = local_devices()
-    for name in names:
-        if not any(name in (device.type, str(device)) for device in local):
-            raise ValueError(f"there is no device {name!r} here, only {', '.join(map(str, local))}")
-    return [device for device in local if not names or device.type in names or str(device) in names]

@@ -54,9 +54,8 @@ def _pretend(card):
 
 def production_kernels(backend, op, card):
     """Every kernel that the op's production cases launch. Submit it to `compiler(card)`."""
-    from triton.backends.compiler import GPUTarget
-
     from dispatch_backends.common.launch import visit_launches
+    from triton.backends.compiler import GPUTarget
 
     kernels = {}
 
