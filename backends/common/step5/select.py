@@ -1,0 +1,184 @@
+"""The prefill select: bound by the matrix units.
+
+One launch cuts the rows into blocks, each within one request. Then each window of rows that fits the
+scratch memory is scored, and goes through the top-k.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dispatch.ops import step5
+
+from ..launch import AlignedView, KernelSettings, Launcher, View, follow_previous_kernel, multiprocessors
+from .paged_scores import TUNE, head_address, page_layout, request_keys, score_block, score_settings
+from .shares import find_share
+from .topk import topk_regions
+
+SCRATCH_BYTES = 240 * 2**20
+"""For scores. It leaves room within 256 MiB for the plan, the top-k and the allocator's rounding."""
+
+_REGION = tl.constexpr(step5.REGION_TOKENS)
+_LANES = tl.constexpr(32)
+_LONGEST = tl.constexpr(2**31 - 1)
+
+
+@dataclass(frozen=True)
+class _PlanSettings(KernelSettings):
+    groups: int
+    rows: int
+
+
+@triton.jit
+def _boundary(starts: View, request: tl.tensor, requests: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """A request's first token. Tokens that none owns go to two more requests, -1 and `requests`."""
+    start = tl.load(starts.ptr + request * starts.strides[0], (request >= 0) & (request <= requests), other=0)
+    return tl.where(request > requests, tokens, tl.minimum(tl.maximum(start, 0), tokens)).to(tl.int32)
+
+
+@triton.jit
+def _plan_blocks(
+    starts: View,
+    seq_lens: View,
+    blocks: View,
+    current: View,
+    requests: tl.int32,
+    tokens: tl.int32,
+    width: tl.int32,
+    topk: tl.int32,
+    S: tl.constexpr,
+) -> None:
+    """Write each row's own region, and each block's request, first row, end row and regions to score.
+
+    Rows are cut at each multiple of `S.rows` and at each request's start, so a block may be empty.
+    """
+    follow_previous_kernel(S)
+    block, request = tl.program_id(0), -1
+    for first in range(0, requests + 1, _LANES):
+        other = first + tl.arange(0, _LANES)
+        first_block = _boundary(starts, other, requests, tokens) * S.groups // S.rows + other + 1
+        request += tl.sum(((first_block <= block) & (other <= requests)).to(tl.int32))
+
+    end_token = _boundary(starts, request + 1, requests, tokens)
+    cut = (block - request - 1) * S.rows
+    first_row = tl.maximum(cut, _boundary(starts, request, requests, tokens) * S.groups)
+    end_row = tl.minimum(cut + S.rows, end_token * S.groups)
+    row = cut + tl.arange(0, S.rows)
+    live, owned = (row >= first_row) & (row < end_row), (request >= 0) & (request < requests)
+
+    length = tl.load(seq_lens.ptr + request * seq_lens.strides[0], owned).to(tl.int64)
+    position = tl.where(owned, length - end_token + row // S.groups, 0)
+    region = tl.where(position < 0, position - (_REGION - 1), position) // _REGION
+    tl.store(current.ptr + row, region, live)
+
+    # A row with no more candidates than places needs no scores.
+    candidates = tl.max(tl.where(live, tl.minimum(region, width), 0)).to(tl.int32)
+    record = blocks.ptr + block * 4
+    tl.store(record, request)
+    tl.store(record + 1, first_row)
+    tl.store(record + 2, end_row)
+    tl.store(record + 3, tl.where(candidates > topk, candidates, 0))
+
+
+@triton.jit
+def _regions(window: tl.tuple, block: tl.tensor, live: tl.tensor) -> tl.tensor:
+    records, first_row, end_row = window
+    row, regions = tl.load(records + block * 4 + 1, live), tl.load(records + block * 4 + 3, live)
+    return tl.where(live & (row >= first_row) & (row < end_row), regions, 0)
+
+
+@triton.jit
+def _tiles(window: tl.tuple, block: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return tl.where(live, tl.maximum(_regions(window, block, live) - 1, 0) // S.tile + 1, 0)
+
+
+@triton.jit
+def _score_window(
+    query: AlignedView,
+    weights: View,
+    mean: View,
+    table: View,
+    blocks: View,
+    scores: AlignedView,
+    first_block: tl.int32,
+    block_count: tl.int32,
+    first_row: tl.int32,
+    end_row: tl.int32,
+    pages: tl.int32,
+    listed: tl.int32,
+    S: tl.constexpr,
+) -> None:
+    follow_previous_kernel(S)
+    records = blocks.ptr + first_block * 4
+    window = records, first_row, end_row
+    by_row = View(scores.ptr - first_row * scores.strides[0], scores.strides)
+    block, tile, remaining = find_share(_tiles, window, block_count, tl.program_id(0), tl.num_programs(0), S)
+    while remaining > 0:
+        regions = _regions(window, block, True)
+        tiles = tl.minimum(_tiles(window, block, True, S) - tile, remaining)
+        if regions > 0:
+            keys = request_keys(mean, pages, table, tl.load(records + block * 4), listed)
+            first, end = tl.load(records + block * 4 + 1), tl.load(records + block * 4 + 2)
+            span = tile * S.tile, tl.minimum((tile + tiles) * S.tile, regions)
+
+            # Step5 pads four heads to eight. Without the padding, twice the rows fit in a product.
+            HALF: tl.constexpr = S.heads // 2
+            row = tl.arange(0, 2 * S.rows)
+            upper = head_address(weights, first + row[:, None], HALF + tl.arange(0, HALF)[None, :], S)
+            if tl.max((tl.load(upper, (first + row < end)[:, None], other=0.0) != 0).to(tl.int32)) == 0:
+                score_block(query, weights, keys, by_row, first, span[0], span[1], regions, end - first, 2 * S.rows, HALF, S)
+            else:
+                for part in range(first, end, S.rows):
+                    score_block(query, weights, keys, by_row, part, span[0], span[1], regions, end - part, S.rows, S.heads, S)
+        block, tile, remaining = block + 1, 0, remaining - tiles
+
+
+@cache
+def _launchers(groups: int, layout: tuple[int, int, int]) -> tuple[Launcher, Launcher]:
+    settings = score_settings(groups, 128, step5.SCORED_HEADS, step5.CHANNELS, layout, scaled=False)
+    return (
+        Launcher(_plan_blocks, _PlanSettings(groups, 2 * settings.rows), num_warps=1),
+        Launcher(_score_window, settings, num_warps=TUNE.get("warps", 4), num_stages=1, maxnreg=TUNE.get("regs")),
+    )
+
+
+def summary_select_prefill(
+    query: Tensor,
+    weights: Tensor,
+    mean: Tensor,
+    block_table: Tensor,
+    query_start_loc: Tensor,
+    seq_lens: Tensor,
+    capacity: int,
+    topk: int,
+    *,
+    out: Tensor,
+) -> None:
+    (tokens, groups, _, _), (pages, page_keys, _) = query.shape, mean.shape
+    rows, requests, listed = tokens * groups, len(query_start_loc) - 1, block_table.shape[1] * page_keys
+    # Regions past the table tie at 0, so only the first `topk` of them can be chosen.
+    width = min(capacity, listed + topk)
+    plan, score = _launchers(groups, page_layout(mean))
+    block_rows, stride = plan.settings.rows, -(-width // 64) * 64
+    window = max(TUNE.get("scratch", SCRATCH_BYTES) // (4 * stride * block_rows), 1) * block_rows
+
+    blocks = query.new_empty((rows // block_rows + requests + 2, 4), dtype=torch.int32)
+    current = query.new_empty(rows, dtype=torch.int64)
+    scores = query.new_empty_strided((min(window, rows), width), (stride, 1), dtype=torch.float32)
+    plan((len(blocks), 1, 1), (query_start_loc, seq_lens, blocks, current), requests, tokens, width, topk)
+    for first in range(0, max(rows, 1), window):  # Once even with no rows, for a warm-up.
+        end = min(first + window, rows)
+        score(
+            (multiprocessors(query.device) * TUNE.get("ctas", 2), 1, 1),
+            (query, weights, mean, block_table, blocks, scores),
+            *(first // block_rows, (end - first) // block_rows + requests + 2),
+            *(first, end, pages, min(listed, width)),
+        )
+        if not TUNE.get("no_topk"):
+            topk_regions(
+                scores[: end - first], current[first:end], topk, topk_lengths=None, sort=True, out=out[first:end]
+            )
