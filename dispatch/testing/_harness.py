@@ -12,7 +12,7 @@ import torch
 from .._backend import Implementation
 from .._declaration import _debugging
 from .._errors import BackendError
-from .._registry import REFERENCE
+from .._registry import REFERENCE, find_backend
 from .._selection import use
 from ._bits import bits
 from ._case import Case, Skip
@@ -35,6 +35,10 @@ def check_case(case: Case, backend: str, device: torch.device | str = "cpu") -> 
     try:
         _, implementation = trial.choose(backend)
     except BackendError as refusal:
+        # To the dispatcher, an argument check that raises is a refusal. It must not pass as a skip.
+        for candidate in find_backend(backend).implementations(case.op):
+            if callable(declines := candidate.imported().declines):
+                declines(*trial.args, **trial.kwargs)
         raise Skip(str(refusal)) from None
     answer, launch = trial.answer(), trial.launcher(implementation)
     if case.exact:

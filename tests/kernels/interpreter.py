@@ -108,7 +108,7 @@ def _mend_scalars(interpreter):
 
 
 def _patch_language_once(interpreter):
-    """Once for each launch. The interpreter does it for each call of a helper, which takes most of the time."""
+    """Once for each launch. The interpreter does it for each call of a helper, which is most of its time."""
     plain_patch = interpreter._patch_lang
     uses_everything = types.SimpleNamespace(__globals__={"tl": interpreter.tl, "core": interpreter.tl.core})
     interpreter._patch_lang = lambda function: plain_patch(uses_everything)

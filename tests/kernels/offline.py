@@ -52,30 +52,37 @@ def _pretend(card):
     launch.multiprocessors = lambda device: card.multiprocessors
 
 
-def production_kernels(backend, op, card):
-    """Every kernel that the op's production cases launch. Submit it to `compiler(card)`."""
+def launches(backend, op, arguments):
+    """The launcher and the tensors of each kernel that a call would launch, or its warm-up compile."""
     from dispatch_backends.common.launch import visit_launches
+
+    declared, found = _registry.find_op(op), []
+    _, args, kwargs = declared.check(**arguments)
+    out = {"out": declared.allocate(*args, **kwargs)} if declared.result_tensors else {}
+    for implementation in _registry.find_backend(backend).implementations(op):
+        implementation = implementation.imported()
+        if not (implementation.declines and implementation.declines(*args, **kwargs)):
+            call = functools.partial(implementation.run, *args, **kwargs, **out)
+            visit_launches(call, lambda *launch: found.append(launch))
+    return found
+
+
+def build(launcher, tensors, card):
     from triton.backends.compiler import GPUTarget
 
+    return launcher.compile(tensors, GPUTarget(*CARDS[card].target))
+
+
+def production_kernels(backend, op, card):
+    """Every kernel that the op's production cases launch. Submit it to `compiler(card)`."""
     kernels = {}
-
-    def visit(case, launcher, tensors):
-        compiled = launcher.compile(tensors, GPUTarget(*CARDS[card].target))
-        if compiled.hash not in kernels:
-            usage = _nvidia_usage(compiled) if "cubin" in compiled.asm else _amd_usage(compiled)
-            settings = f"{launcher.settings} {launcher.options}"
-            kernels[compiled.hash] = Kernel(compiled.name, case, settings, *usage, compiled.metadata.shared)
-
-    declared = _registry.find_op(op)
-    for case in cases_of(op):
-        if case.size is Size.PRODUCTION:
-            _, args, kwargs = declared.check(**case.arguments(torch.device("meta"))[0])
-            out = {"out": declared.allocate(*args, **kwargs)} if declared.result_tensors else {}
-            for implementation in _registry.find_backend(backend).implementations(op):
-                implementation = implementation.imported()
-                if not (implementation.declines and implementation.declines(*args, **kwargs)):
-                    call = functools.partial(implementation.run, *args, **kwargs, **out)
-                    visit_launches(call, functools.partial(visit, case.name))
+    for case in [case for case in cases_of(op) if case.size is Size.PRODUCTION]:
+        for launcher, tensors in launches(backend, op, case.arguments(torch.device("meta"))[0]):
+            compiled = build(launcher, tensors, card)
+            if compiled.hash not in kernels:
+                usage = _nvidia_usage(compiled) if "cubin" in compiled.asm else _amd_usage(compiled)
+                about = compiled.name, case.name, f"{launcher.settings} {launcher.options}"
+                kernels[compiled.hash] = Kernel(*about, *usage, compiled.metadata.shared)
     return list(kernels.values())
 
 

@@ -1,9 +1,17 @@
-"""The nvidia backend's kernels compile for Hopper with no register spill. This needs no GPU."""
+"""The nvidia backend's kernels compile for Hopper with no register spill, and only in the warm-up."""
+
+from unittest import mock
 
 import pytest
+import torch
 
+import dispatch
 from dispatch._registry import find_backend
+from tests.core import small_calls
 from tests.kernels import offline
+
+SERVING = [(1, 2**20), (2, 129), (3, 1000), (8, 20_000), (16, 300), (17, 4096), (257, 2**17), (8192, 9000)]
+"""Requests, and the longest one's tokens."""
 
 
 @pytest.fixture(scope="module")
@@ -17,3 +25,46 @@ def test_production_kernels_fit(compiler, op):
     kernels = compiler.submit(offline.production_kernels, "nvidia", op, "sm_90").result()
     print(*kernels, sep="\n")
     offline.require_fit(kernels, "sm_90")
+
+
+def variants(op, *sizes):
+    """What a call would compile. A call with `sizes` has its metadata off alignment."""
+    with torch.device("meta"):
+        arguments = small_calls.arguments(op, *sizes)
+    for name, tensor in small_calls.tensors(arguments).items():
+        if sizes and tensor.dtype in (torch.int32, torch.int64) and name != "topk_idx":
+            arguments[name] = tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape)
+    with mock.patch("triton.compile", lambda source, *_: (str(source.signature), str(source.attrs))):
+        launches = offline.launches("nvidia", op, arguments)
+        return {(launcher, offline.build(launcher, tensors, "sm_90")) for launcher, tensors in launches}
+
+
+def compiled_after_warmup(op):
+    warm = variants(op)
+    return [
+        f"{sizes}: {launcher.settings} {'needs another alignment' if launcher in dict(warm) else 'is new'}"
+        for sizes in SERVING
+        for launcher, _ in variants(op, *sizes) - warm
+    ]
+
+
+@pytest.mark.parametrize("op", small_calls.OPS)
+def test_no_batch_size_or_length_needs_another_kernel(compiler, op):
+    late = compiler.submit(compiled_after_warmup, op).result()
+    assert not late, "\n".join(late)
+
+
+@pytest.mark.parity_ops(*small_calls.OPS)
+def test_warmup_changes_nothing_and_leaves_nothing_to_compile(parity_target):
+    op, device = parity_target.op, parity_target.device
+    arguments = small_calls.arguments(op)
+    before = small_calls.tensors(arguments)
+    placed = {name: tensor.to(device, copy=True) for name, tensor in before.items()}
+    with dispatch.use(parity_target.backend):
+        if not dispatch.explain(op, **arguments | placed).backend:
+            pytest.skip(f"{parity_target.backend} declines the call")
+        dispatch.warmup(op, **arguments | placed)
+        assert small_calls.bits([tensor.cpu() for tensor in placed.values()]) == small_calls.bits(before)
+        if device.type == "cuda":
+            with mock.patch("triton.compile", side_effect=AssertionError("compiled after the warm-up")):
+                dispatch.op(op, **arguments | placed)

@@ -240,6 +240,11 @@ for cache in FORMATS:
     add_prefill(
         f"serving-{cache}-4k-at-64k", lengths=[2**16, 5000], query_len=[3500, 596], **native, **SERVING
     )
+for heads in 1, 2:
+    add_decode(f"serving-{heads}-heads", heads=heads, lengths=scattered(64, 2**15), query_len=1, **SERVING)
+    add_prefill(
+        f"serving-{heads}-heads", heads=heads, lengths=[9000, 8200], query_len=[8192, 8192], **SERVING
+    )
 add_decode("serving-256x9k-drafts", lengths=scattered(256, 9500, 8000), **SERVING)
 add_decode("serving-1x512k", lengths=[2**19], query_len=8, **SERVING)
 add_decode("serving-shared-64k", query_len=1, forced=(0, 1), size=Size.PRODUCTION, **sharing([3, 2], 512))
