@@ -174,6 +174,11 @@ def visit_launches(call: Callable[[], object], visitor: Visitor) -> None:
         _instead_of_launching.reset(token)
 
 
+def only_visiting() -> bool:
+    """Whether host code is being run for its launches alone, and so must have no other effect."""
+    return _instead_of_launching.get() is not None
+
+
 def warm_up(call: Callable[[], object]) -> None:
     """Compile and load what host code would launch. It must reach each launcher, whatever the sizes."""
     visit_launches(call, Launcher.load)
