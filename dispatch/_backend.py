@@ -1,7 +1,7 @@
 """What a plugin hands to the library."""
 
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -21,6 +21,8 @@ class Implementation:
     """Gets the op's checked arguments on every call. Returns why it cannot take them, or None."""
     warmup: Function | None = None
     """Gets a call that takes no arguments and does `run`. Compiles what that would need, running nothing."""
+    unsupported: Callable[[Device], str | None] | None = None
+    """Like the backend's, for this implementation alone. It is asked before anything is imported."""
 
     def imported(self) -> "Implementation":
         names = {role: name for role, name in vars(self).items() if isinstance(name, str)}
@@ -49,6 +51,9 @@ class Backend:
     """For each op, an implementation, or several to be tried in order."""
     unsupported: Callable[[Device], str | None] | None = None
     """Returns why the backend cannot serve a device, or None. It is asked once for each device and op."""
+    tested_on: Collection[str] | None = None
+    """If given, the architectures on which the parity matrix has really run. On any other, each
+    implementation must pass one small case before its first call, or it is disabled."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:

@@ -1,8 +1,6 @@
 """The entry points that take an op by name."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from ._registry import OPS, find_op
 from ._selection import Explanation
@@ -25,9 +23,4 @@ def warmup(name: str, /, *args: Any, **kwargs: Any) -> None:
     """Compile what calls like this one will need, at any batch size or length. Runs nothing."""
     declared = find_op(name)
     device, args, kwargs = declared.check(*args, **kwargs)
-    implementation = declared.route(device).choose(args, kwargs)
-    if implementation.warmup:
-        if declared.result_tensors:
-            kwargs["out"] = declared.allocate(*args, **kwargs)
-        run = partial(cast(Callable[..., None], implementation.run), *args, **kwargs)
-        cast(Callable[..., None], implementation.warmup)(run)
+    declared.warm_up(declared.route(device).choose(args, kwargs), args, kwargs)

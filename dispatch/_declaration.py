@@ -5,12 +5,13 @@ import inspect
 import linecache
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
 
 from . import _registry, _tracing
+from ._backend import Implementation
 from ._checks import Checks, Rule
 from ._device import describe
 from ._parameters import parameters_of, result_tensor_count
@@ -65,6 +66,14 @@ class Op:
 
     def route(self, device: torch.device) -> Route:
         return Route(self.name, describe(device), named_backend.get())
+
+    def warm_up(
+        self, implementation: Implementation, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> None:
+        if implementation.warmup:
+            out = {"out": self.allocate(*args, **kwargs)} if self.result_tensors else {}
+            run = functools.partial(cast(Callable[..., None], implementation.run), *args, **kwargs, **out)
+            cast(Callable[..., None], implementation.warmup)(run)
 
     def _find_runner(self, device: torch.device) -> Callable[..., None]:
         with _registry.lock:

@@ -12,6 +12,7 @@ from . import _registry
 from ._backend import Backend, Implementation
 from ._device import Device
 from ._errors import PLUGIN_FAULTS, BackendError, describe_error, warn_once
+from ._self_check import SelfCheck, self_check
 
 named_backend: ContextVar[str | None] = ContextVar("dispatch.use", default=None)
 
@@ -65,6 +66,12 @@ class Candidate(NamedTuple):
     refusal: str | None = None
     """Why there is no implementation for this device."""
     broken: bool = False
+    check: SelfCheck | None = None
+    """What the implementation has yet to pass."""
+
+    @property
+    def sure(self) -> bool:
+        return bool(self.implementation and not self.implementation.declines and not self.check)
 
 
 class Route:
@@ -88,7 +95,7 @@ class Route:
             else:
                 for candidate in _candidates(backend, op, device):
                     self.candidates.append(candidate)
-                    if settled := bool(candidate.implementation and not candidate.implementation.declines):
+                    if settled := candidate.sure:
                         break
 
     def explain(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Explanation:
@@ -97,11 +104,17 @@ class Route:
     def choose(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Implementation:
         """What `explain` names, or an error. Warns of a slow fallback or a broken backend on the way."""
         refusals = self._refusals(args, kwargs)
-        return self._silent.get(len(refusals)) or self._announce(refusals)
+        if taker := self._silent.get(len(refusals)):
+            return taker
+        for backend, _, _, _, check in self.candidates[len(refusals) : len(refusals) + 1]:
+            if check and check.run(args, kwargs):
+                self.candidates[len(refusals)] = Candidate(backend, None, check.fault, broken=True)
+                return self.choose(args, kwargs)
+        return self._announce(refusals)
 
     def runner(self) -> Callable[..., None]:
         """The function that calls go to: the implementation itself, unless the arguments matter."""
-        if any(c.implementation and c.implementation.declines for c in self.candidates):
+        if any(c.implementation and not c.sure for c in self.candidates):
             return self._choose_and_run
         return cast(Callable[..., None], self.choose((), {}).run)
 
@@ -114,7 +127,7 @@ class Route:
     def _refusals(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[str]:
         """Selection itself: why each candidate before the taker turns the call down."""
         refusals = []
-        for backend, implementation, refusal, _ in self.candidates:
+        for backend, implementation, refusal, _, _ in self.candidates:
             declines: Any = implementation and implementation.declines
             if declines:
                 try:
@@ -173,23 +186,31 @@ class Route:
 
 
 def _candidates(backend: Backend, op: str, device: Device) -> Iterator[Candidate]:
+    implementations = backend.implementations(op)
     try:
         refusal = backend.unsupported(device) if backend.unsupported else None
+        unfit = [each.unsupported(device) if each.unsupported else None for each in implementations]
     except PLUGIN_FAULTS as error:
         yield Candidate(backend.name, None, f"its device check raised {describe_error(error)}", broken=True)
         return
-    implementations = backend.implementations(op)
     if refusal or not implementations:
         yield Candidate(backend.name, None, refusal or f"does not implement {op}")
         return
-    for implementation in implementations:
+    for implementation, refusal in zip(implementations, unfit, strict=True):
+        if refusal:
+            yield Candidate(backend.name, None, refusal)
+            continue
         try:
             imported = implementation.imported()
         except PLUGIN_FAULTS as error:
             refusal = f"importing {implementation.name} raised {describe_error(error)}"
             yield Candidate(backend.name, None, refusal, broken=True)
         else:
-            yield Candidate(backend.name, imported)
+            check = self_check(backend, op, imported, device)
+            if check and check.fault:
+                yield Candidate(backend.name, None, check.fault, broken=True)
+            else:
+                yield Candidate(backend.name, imported, check=check if check and check.pending else None)
 
 
 @cache

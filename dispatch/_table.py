@@ -14,3 +14,7 @@ def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
         return "  ".join(cell.rjust(width) if right else cell.ljust(width) for cell, width, right in padded)
 
     return "\n".join(line(cells).rstrip() for cells in (header, *rows))
+
+
+def number(value: float | None, decimals: int = 1) -> str:
+    return "-" if value is None else f"{value:.{decimals}f}"

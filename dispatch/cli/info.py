@@ -4,13 +4,14 @@ import argparse
 import importlib.metadata
 import re
 import warnings
+from collections.abc import Iterator
 
 import torch
 
 from .. import _registry
 from .._device import Device, describe, describe_gpu, find_devices
 from .._errors import DispatchWarning
-from .._selection import Route, backend_of_process
+from .._selection import Candidate, Route, backend_of_process
 from .._table import format_table
 
 _ARCHITECTURE = re.compile(r"sm_\d+|gfx[0-9a-f]+")
@@ -52,19 +53,35 @@ def _devices(names: list[str]) -> list[Device]:
 
 
 def _op_table(device: Device) -> str:
-    names = [backend.name for backend in _registry.backends()]
-    rows, notes = [], dict[str, None]()
+    backends = _registry.backends()
+    rows, notes = [], list[str]()
     for op in _registry.OPS:
-        first = backend_of_process() or next(
+        chosen = backend_of_process() or next(
             (c.backend for c in Route(op, device, None).candidates if c.implementation), None
         )
-        row = [op]
-        for name in names:
-            candidates = Route(op, device, name).candidates
-            takers = [c.implementation for c in candidates if c.implementation]
-            mark = "chosen" if name == first else "yes"
-            row.append("no" if not takers else f"{mark} (some calls)" if takers[-1].declines else mark)
-            if op in _registry.find_backend(name).ops:
-                notes |= {f"{name}: {c.refusal}": None for c in candidates if c.refusal}
-        rows.append(row)
-    return "\n".join([format_table(["op", *names], rows), *notes])
+        rows.append([op])
+        for backend in backends:
+            candidates = Route(op, device, backend.name).candidates if op in backend.ops else []
+            rows[-1].append(_mark(candidates, backend.name == chosen))
+            notes += _notes(op, candidates)
+    table = format_table(["op", *(backend.name for backend in backends)], rows)
+    return "\n".join([table, *dict.fromkeys(sorted(notes, key=lambda note: note.partition(":")[0]))])
+
+
+def _mark(candidates: list[Candidate], chosen: bool) -> str:
+    takers = [candidate.implementation for candidate in candidates if candidate.implementation]
+    if not takers:
+        return "no"
+    return ("chosen" if chosen else "yes") + " (some calls)" * all(taker.declines for taker in takers)
+
+
+def _notes(op: str, candidates: list[Candidate]) -> Iterator[str]:
+    """About one backend: what it cannot use here, and the order of what it can."""
+    for candidate in candidates:
+        if candidate.refusal:
+            yield f"{candidate.backend}: {candidate.refusal}"
+        if candidate.check:
+            yield f"{candidate.backend}: untried on this architecture, so it checks itself on first use"
+    takers = [candidate.implementation.name for candidate in candidates if candidate.implementation]
+    if len(takers) > 1:
+        yield f"{candidates[0].backend}, {op}: {', then '.join(takers)}"

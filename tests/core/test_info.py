@@ -43,6 +43,16 @@ def test_a_backend_that_declines_some_calls_is_marked(capsys):
     assert (table["ple_gate"]["picky"], table["ple_conv"]["picky"]) == ("chosen (some calls)", "no")
 
 
+def test_several_implementations_are_listed_in_order_with_the_self_check(capsys):
+    absent = dispatch.Implementation("acme:gate", unsupported=lambda device: "needs acme")
+    ops = {"ple_gate": [absent, dispatch.Implementation(min, declines=lambda *_: None), max]}
+    with dispatch.registered(dispatch.Backend("mixed", 500, ops, tested_on=["gfx942"])):
+        (table, untried), (_, tested) = op_table(capsys, "gfx950"), op_table(capsys, "gfx942")
+    assert table["ple_gate"]["mixed"] == "chosen"
+    assert "mixed: needs acme" in tested and "mixed, ple_gate: builtins:min, then builtins:max" in tested
+    assert "mixed: untried" in untried and "mixed: untried" not in tested
+
+
 def test_an_unknown_device_is_an_error(capsys):
     assert main(["info", "--device", "h100"]) == 2
     assert "no device 'h100'" in capsys.readouterr().err
