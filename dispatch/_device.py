@@ -54,3 +54,9 @@ def find_devices(names: Collection[str]) -> list[torch.device]:
         if not any(name in (device.type, str(device)) for device in local):
             raise ValueError(f"there is no device {name!r} here, only {', '.join(map(str, local))}")
     return [device for device in local if not names or device.type in names or str(device) in names]
+
+
+def find_device(name: str | None) -> torch.device:
+    """Without a name, the first GPU, or else the CPU."""
+    devices = find_devices([name] if name else [])
+    return next((device for device in devices if device.type != "cpu"), devices[0])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from .. import _registry
-from .._device import find_devices
+from .._device import find_device
 from ._json import STDOUT, add_json_option, write_json
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def measure(arguments: argparse.Namespace) -> "Report":
     from .. import bench, testing  # Late, so that the other commands do not load them.
 
     _check_outputs(arguments)
-    device, workloads = _device(arguments), _workloads(arguments)
+    device, workloads = find_device(arguments.device), _workloads(arguments)
     targets, refusals = testing.targets(arguments.backend, arguments.op, [str(device)])
     takers = {w.name: [target.backend for target in targets if target.op == w.op] for w in workloads}
     workloads = [workload for workload in workloads if takers[workload.name]]
@@ -94,15 +94,10 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
         raise ValueError("--plot needs matplotlib: install it, or this project with its [plot] extra")
 
 
-def _device(arguments: argparse.Namespace) -> torch.device:
-    devices = find_devices([arguments.device] if arguments.device else [])
-    return next((device for device in devices if device.type != "cpu"), devices[0])
-
-
 def _workloads(arguments: argparse.Namespace) -> list["Workload"]:
     from ..bench import SIZES
 
-    size = arguments.size or ("small" if _device(arguments).type == "cpu" else "production")
+    size = arguments.size or ("small" if find_device(arguments.device).type == "cpu" else "production")
     ops = [_registry.find_op(op).name for op in arguments.op] or list(_registry.OPS)
     phrases = [set(phrase.split()) for phrase in arguments.workload] or [set()]
     found = [

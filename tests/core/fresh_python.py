@@ -7,6 +7,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 REPOSITORY = HERE.parent.parent
+OFFLINE = "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--disable-pip-version-check"
 
 
 def python(*arguments, path=(), cwd=None, **environment):
@@ -25,5 +26,4 @@ def python(*arguments, path=(), cwd=None, **environment):
 
 
 def pip_install(source, target):
-    offline = "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--no-compile"
-    python("-m", "pip", "install", *offline, "--target", target, source)
+    python("-m", "pip", "install", *OFFLINE, "--no-compile", "--target", target, source)
