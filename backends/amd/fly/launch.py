@@ -1,0 +1,120 @@
+"""Compiles and launches FlyDSL kernels.
+
+A kernel takes a `View` of each tensor, or None, then int32 scalars, and last the architecture. It is compiled
+for the device and the dtypes, and never for a size or a stride. Its helpers need `@flyc.jit` to branch or loop.
+"""
+
+import os
+import threading
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import islice
+from typing import Any
+
+import flydsl.compiler as flyc
+import flydsl.expr as fx
+import torch
+
+from ..card import card
+from .memory import View, load
+
+_ELEMENTS = {
+    torch.uint8: fx.Uint8,
+    torch.float8_e4m3fn: fx.Uint8,
+    torch.int32: fx.Int32,
+    torch.int64: fx.Int64,
+    torch.float32: fx.Float32,
+}
+_GRID_AXES = 3
+_compiling = threading.Lock()
+_warming_up: ContextVar[bool] = ContextVar("warming_up", default=False)
+
+warming_up = _warming_up.get
+
+Tensors = Sequence[Any]
+"""Any but the first may be None."""
+
+
+class Launcher:
+    def __init__(self, kernel: Callable[..., None], threads: int) -> None:
+        self.kernel, self.threads = kernel, threads
+        self._compiled: dict[tuple[Any, ...], Callable[[int, int], None]] = {}
+
+    def __call__(self, grid: tuple[int, int, int], tensors: Tensors, *scalars: int) -> None:
+        """Launch on the current stream of the first tensor's device. An empty grid launches nothing."""
+        device = tensors[0].get_device()
+        if device != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return self(grid, tensors, *scalars)
+        variant = (device, *[tensor if tensor is None else tensor.dtype for tensor in tensors])
+        if (compiled := self._compiled.get(variant)) is None:
+            compiled = self._compiled[variant] = self._compile(tensors, len(scalars))
+        if 0 in grid or warming_up():
+            return
+        # One array crosses into the compiled host code: FlyDSL converts separate arguments one by one.
+        words = array("q", (*grid, *scalars))
+        for tensor in tensors:
+            if tensor is not None:
+                words.extend((tensor.data_ptr(), *tensor.stride()))
+        compiled(words.buffer_info()[0], torch._C._cuda_getCurrentRawStream(device))
+
+    def _compile(self, tensors: Tensors, scalars: int) -> Callable[[int, int], None]:
+        """The functions are made anew, because FlyDSL loads each onto the first device that runs it."""
+        arch = card(tensors[0].get_device()).arch
+        kinds = [None if tensor is None else (_ELEMENTS[tensor.dtype], tensor.ndim) for tensor in tensors]
+        length = _GRID_AXES + scalars + sum(1 + rank for _, rank in filter(None, kinds))
+        body, threads = self.kernel, self.threads
+
+        @flyc.kernel(name=body.__name__.lstrip("_"))
+        def kernel(sizes, places) -> None:  # type: ignore[no-untyped-def]  # noqa: ANN001 - FlyDSL refuses them
+            body(*_views(kinds, iter(places)), *sizes, arch)
+
+        @flyc.jit
+        def host(address: fx.Int64, stream: fx.Stream) -> None:
+            if address != 0:
+                words = _words(address, length)
+                sizes = [fx.Int32(word) for word in words[_GRID_AXES : _GRID_AXES + scalars]]
+                kernel(sizes, words[_GRID_AXES + scalars :]).launch(
+                    grid=words[:_GRID_AXES], block=(threads, 1, 1), stream=stream
+                )
+
+        with _compiling, _targeting(arch):
+            return flyc.compile(host, 0, fx.Stream(None))  # It also calls `host`, which loads the kernel.
+
+
+def warm_up(call: Callable[[], object]) -> None:
+    """Compile and load what host code would launch."""
+    token = _warming_up.set(True)
+    try:
+        call()
+    finally:
+        _warming_up.reset(token)
+
+
+def _words(address: fx.Int64, count: int) -> list[fx.Int64]:
+    words = View(address, [fx.Int64(8)], fx.Int64)
+    return [load(words, fx.Int32(place)) for place in range(count)]
+
+
+def _views(kinds: Sequence[tuple[Any, int] | None], words: Iterator[fx.Int64]) -> list[View | None]:
+    def view(dtype: Any, rank: int) -> View:
+        return View(next(words), [stride * (dtype.width // 8) for stride in islice(words, rank)], dtype)
+
+    return [kind and view(*kind) for kind in kinds]
+
+
+@contextmanager
+def _targeting(arch: str) -> Iterator[None]:
+    """FlyDSL takes its target only from these variables. Left alone, it assumes the first card, or gfx942."""
+    before = {name: os.environ.get(name) for name in ("ARCH", "FLYDSL_GPU_ARCH")}
+    os.environ.update(dict.fromkeys(before, arch))
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
