@@ -28,10 +28,9 @@ def ple_ngram_ids(
     ids, context_length = input_ids.flatten().long(), ngram_context.shape[1]
     token, request = arange(len(ids), ids), owners(query_start_loc[:-1], len(ids))
     within_request = token - take(query_start_loc, request)
-    mixed, cut = ids * layer_multipliers[0], torch.zeros_like(ids, dtype=torch.bool)
+    mixed, cut = ids * layer_multipliers[0], request < 0
     for back in range(1, context_length + 1):
         context = take(ngram_context, request, context_length + within_request - back).long()
-        context = context.masked_fill(request < 0, eos_token_id)
         earlier = torch.where(within_request >= back, take(ids, token - back), context)
         cut = cut | (earlier == eos_token_id)
         mixed = mixed ^ (earlier.masked_fill(cut, eos_token_id) * layer_multipliers[back])
@@ -93,7 +92,11 @@ def ple_conv(
     history = history_length(taps, dilation)
 
     requests = request_count(mode, tokens, state_indices, query_start_loc)
-    starts = arange(requests + 1, x) if mode == "decode" else query_start_loc[: requests + 1].long()
+    starts = (
+        arange(requests + 1, x)
+        if mode == "decode"
+        else query_start_loc[: requests + 1].long().clamp(0, tokens)
+    )
     slots = state_indices[:requests].long()
     live = (slots > NULL_SLOT) & (slots < len(state))
     remembers = live if spec or has_initial_states is None else live & has_initial_states[:requests]

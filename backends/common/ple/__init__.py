@@ -1,0 +1,1 @@
+"""The PLE ops, in portable Triton."""

@@ -1,0 +1,324 @@
+"""The convolution, whatever its inputs come from: a program walks a request's tokens with a block of channels.
+
+It keeps the latest inputs in registers, so each is read once. One program alone reads and writes any given
+cell of the state, which lets the same launch update it.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dispatch.ops import ple
+
+from ..launch import VECTOR_BYTES, Launcher, View, multiprocessors
+from .ptx import narrow, silu, widen
+from .rows import TUNE, Channels, Row, RowSettings, row_of, store_row
+from .search import find_requests, search_rounds
+from .window import Slot, load_history, load_taps, store_state
+
+NULL_SLOT = tl.constexpr(ple.NULL_SLOT)
+
+
+class Problem(NamedTuple):
+    """What a convolution is compiled for."""
+
+    streams: int
+    width: int
+    mode: ple.Mode
+    taps: int
+    dilation: int
+    drafts: int
+    """The most tokens of a request in "spec", and otherwise 1."""
+    packed_taps: bool
+    innermost: str
+
+
+@dataclass(frozen=True)
+class Settings(RowSettings):
+    mode: ple.Mode
+    taps: int
+    dilation: int
+    drafts: int
+    packed_taps: bool
+    innermost: str
+    history: int
+    block: int
+    vector: int
+    stride: int
+    """The tokens whose loads are in flight together."""
+
+
+class Batch(NamedTuple):
+    state: Any
+    weights: Any
+    state_indices: Any
+    starts: Any
+    accepted: Any
+    has_state: Any
+    token_map: Any
+    tokens: Any
+    requests: Any
+    slots: Any
+    span_bits: Any
+    rounds: Any
+
+
+class Token(NamedTuple):
+    """What a kernel's `read(source, token, row, channels)` gives."""
+
+    row: Any
+    input: Any
+    residuals: Any
+    """Added to y in this order, with a rounding after each."""
+
+
+class Outputs(NamedTuple):
+    result: Any
+    inputs: Any
+    """Receives a copy of the inputs, unless it is None."""
+
+
+@triton.jit
+def find_slot(
+    state_indices: View, has_state: View | None, request: tl.tensor, requests: tl.tensor, slots: tl.tensor
+) -> Slot:
+    index = tl.load(
+        state_indices.ptr + request * state_indices.strides[0], request < requests, other=NULL_SLOT
+    )
+    live = (index > NULL_SLOT) & (index < slots)
+    remembers = live
+    if has_state is not None:
+        remembers &= tl.load(has_state.ptr + request * has_state.strides[0], request < requests, other=0)
+    return Slot(index, live, remembers)
+
+
+@triton.jit
+def _start(batch: Batch, request: tl.tensor) -> tl.tensor:
+    """The padding counts as request R, which ends with the tokens."""
+    start = tl.load(
+        batch.starts.ptr + request * batch.starts.strides[0], request <= batch.requests, batch.tokens
+    )
+    return tl.minimum(tl.maximum(start, 0), batch.tokens).to(tl.int32)
+
+
+@triton.jit
+def convolve(series: tl.tuple, taps: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    """y for the token that follows the first `S.history` entries of the series."""
+    total = tl.zeros(taps[0].shape, tl.float32)
+    for tap in tl.static_range(S.taps):
+        total = tl.fma(widen(taps[tap]), widen(series[tap * S.dilation]), total)
+    return narrow(silu(widen(narrow(total, taps[0].dtype))), taps[0].dtype)
+
+
+@triton.jit
+def finish(outputs: Outputs, token: Token, channels: Channels, y: tl.tensor) -> None:
+    for term in tl.static_range(len(token.residuals)):
+        y += token.residuals[term]
+    store_row(outputs.result, token.row, channels, y)
+    if outputs.inputs is not None:
+        store_row(outputs.inputs, token.row, channels, token.input)
+
+
+@triton.jit
+def _read_tokens(
+    read: tl.constexpr,
+    source: tl.tuple,
+    batch: Batch,
+    channels: Channels,
+    first: tl.tensor,
+    stop: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tuple:
+    # Adding to a tuple would strip the names from the fields of its items.
+    numbers = ()
+    for ahead in tl.static_range(S.stride):
+        numbers += (first + ahead,)
+    return [read(source, t, t < stop, row_of(batch.token_map, t, t < stop), channels) for t in numbers]
+
+
+@triton.jit
+def _advance(
+    history: tl.tuple,
+    tokens: tl.tuple,
+    taps: tl.tuple,
+    computed: tl.tensor,
+    outputs: Outputs,
+    channels: Channels,
+    DTYPE: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tuple:
+    """Finish the tokens, and return the history followed by their inputs."""
+    series = history
+    for ahead in tl.static_range(len(tokens)):
+        series += (widen(tokens[ahead].input) if DTYPE == tl.float32 else tokens[ahead].input,)
+        y = convolve(series[ahead:], taps, S)
+        finish(outputs, tokens[ahead], channels, tl.where(computed, y, tl.zeros_like(y)))
+    return series
+
+
+@triton.jit
+def _step(
+    read: tl.constexpr,
+    source: tl.tuple,
+    batch: Batch,
+    outputs: Outputs,
+    request: tl.tensor,
+    channels: Channels,
+    S: tl.constexpr,
+) -> None:
+    """A request of "decode" or "spec": one stride, after which the state is its series less the oldest entry."""
+    slot = find_slot(batch.state_indices, batch.has_state, request, batch.requests, batch.slots)
+    if S.mode == "spec":
+        listed = request < batch.requests
+        accepted = tl.load(batch.accepted.ptr + request * batch.accepted.strides[0], listed, other=1)
+        dropped = tl.minimum(tl.maximum(accepted, 1), S.drafts) - 1
+        start, padding = _start(batch, request), _start(batch, batch.requests)
+        stop, computed = tl.where(listed, _start(batch, request + 1), start), True
+    else:
+        start, stop, dropped, computed = request, request + 1, 0, slot.live
+    taps = load_taps(batch.weights, channels, S)
+    tokens = _read_tokens(read, source, batch, channels, start, stop, S)
+    history = load_history(batch.state, slot, channels, dropped, S.history, S)
+    series = _advance(history, tokens, taps, computed, outputs, channels, batch.state.ptr.dtype.element_ty, S)
+    count = tl.where(stop > start, S.history - 1 + tl.minimum(stop - start, S.drafts), 0)
+    store_state(batch.state, slot, channels, series[1:], count, S)
+
+    if S.mode == "spec":
+        programs = tl.maximum(batch.requests, tl.cdiv(batch.tokens, S.drafts))
+        for token in range(padding + request, batch.tokens, programs):
+            idle = read(source, token, True, row_of(batch.token_map, token, True), channels)
+            finish(outputs, idle, channels, tl.zeros_like(idle.input))
+
+
+@triton.jit
+def _history_at(
+    read: tl.constexpr,
+    source: tl.tuple,
+    batch: Batch,
+    slot: Slot,
+    channels: Channels,
+    start: tl.tensor,
+    token: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tuple:
+    """The entries before `token`: inputs as far back as `start`, and the state's before that."""
+    stored = load_history(batch.state, slot, channels, token - start, S.history - (token - start), S)
+    history = ()
+    for entry in tl.static_range(S.history):
+        earlier = token - S.history + entry
+        row = row_of(batch.token_map, earlier, earlier >= start)
+        fresh = read(source, earlier, earlier >= start, row, channels).input
+        history += (tl.where(earlier >= start, fresh.to(stored[entry].dtype), stored[entry]),)
+    return history
+
+
+@triton.jit
+def _span(
+    read: tl.constexpr,
+    source: tl.tuple,
+    batch: Batch,
+    outputs: Outputs,
+    span: tl.tensor,
+    channels: Channels,
+    S: tl.constexpr,
+) -> None:
+    """A span of a request of "prefill". Only the first reaches back into the state, so it also writes it."""
+    taps = load_taps(batch.weights, channels, S)
+    spans = tl.full((1,), span, tl.int32)
+    request = find_requests(batch.starts, batch.requests + 1, batch.rounds, spans, batch.span_bits).reshape(
+        ()
+    )
+    start, end = _start(batch, request), _start(batch, request + 1)
+    slot = find_slot(batch.state_indices, batch.has_state, request, batch.requests, batch.slots)
+    before = span - request - (start >> batch.span_bits)
+    begin = start + (before << batch.span_bits)
+    stop = tl.minimum(begin + (1 << batch.span_bits), end)
+    if (begin >= start) & (begin < end):
+        history = _history_at(read, source, batch, slot, channels, start, begin, S)
+        if begin == start:
+            last = _history_at(read, source, batch, slot, channels, start, end, S)
+            store_state(batch.state, slot, channels, last, S.history, S)
+        history = [widen(entry) for entry in history]
+        for first in range(begin, stop, S.stride):
+            tokens = _read_tokens(read, source, batch, channels, first, stop, S)
+            history = _advance(history, tokens, taps, slot.live, outputs, channels, tl.float32, S)[S.stride :]
+
+
+@triton.jit
+def walk(
+    read: tl.constexpr,
+    source: tl.tuple,
+    batch: Batch,
+    outputs: Outputs,
+    item: tl.tensor,
+    channels: Channels,
+    S: tl.constexpr,
+) -> None:
+    if S.mode == "prefill":
+        _span(read, source, batch, outputs, item, channels, S)
+    else:
+        _step(read, source, batch, outputs, item, channels, S)
+
+
+def describe(
+    width: int, state: Tensor, weights: Tensor, mode: ple.Mode, dilation: int, spec_query_len: int
+) -> Problem:
+    channels, taps = weights.shape
+    packed_taps = weights.stride() == (taps, 1) and (weights.data_ptr() | 2 * width) % VECTOR_BYTES == 0
+    _, across, along = state.stride()
+    innermost = "channels" if across == 1 else "entries" if along == 1 else "neither"
+    drafts = spec_query_len if mode == "spec" else 1
+    return Problem(channels // width, width, mode, taps, dilation, drafts, packed_taps, innermost)
+
+
+@cache
+def _launcher(kernel: Any, problem: Problem) -> Launcher[Settings]:
+    history = ple.history_length(problem.taps, problem.dilation)
+    stride = TUNE.get("stride", 4) if problem.mode == "prefill" else problem.drafts
+    vector, warps = TUNE.get("vec", 4 if problem.innermost == "channels" else 1), TUNE.get("warps", 4)
+    settings = Settings(*problem, history, 32 * warps * vector, vector, stride)
+    # Fusing a product into a sum would skip a rounding that is part of the result.
+    return Launcher(
+        kernel,
+        settings,
+        num_warps=warps,
+        enable_fp_fusion=False,
+        **({"maxnreg": TUNE["regs"]} if "regs" in TUNE else {}),
+    )
+
+
+def launch_walk(
+    kernel: Any,
+    problem: Problem,
+    rows: tuple[Any, ...],
+    state: Tensor,
+    weights: Tensor,
+    state_indices: Tensor,
+    query_start_loc: Tensor | None,
+    num_accepted_tokens: Tensor | None,
+    has_initial_states: Tensor | None,
+    token_indices: Tensor | None,
+) -> None:
+    """The kernel takes the tensors in `rows`, and then what it needs for a `Batch`."""
+    launch = _launcher(kernel, problem)
+    settings, mode, row_count = launch.settings, problem.mode, rows[0].shape[0]
+    tokens = row_count if token_indices is None else token_indices.shape[0]
+    requests = ple.request_count(mode, tokens, state_indices, query_start_loc)
+    blocks = problem.streams * -(-problem.width // settings.block)
+    span_bits = rounds = 0
+    if mode == "decode":
+        items, metadata = tokens, (None, None, has_initial_states)
+    elif mode == "spec":
+        items = max(requests, -(-tokens // problem.drafts))
+        metadata = query_start_loc, num_accepted_tokens, None
+    else:
+        share = tokens * blocks // (TUNE.get("waves", 16) * multiprocessors(state.device))
+        span = max(min(share, TUNE.get("span", 64)), settings.history, settings.stride)
+        span_bits, rounds = (span - 1).bit_length(), search_rounds(requests + 1)
+        items, metadata = (tokens >> span_bits) + requests + 1, (query_start_loc, None, has_initial_states)
+    tensors = *rows, state.mT, weights, state_indices, *metadata, token_indices
+    launch((items * blocks, 1, 1), tensors, row_count, tokens, requests, state.shape[0], span_bits, rounds)
