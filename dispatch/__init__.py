@@ -8,10 +8,12 @@ from ._device import Device
 from ._errors import BackendError, DispatchWarning
 from ._registry import backends, hookimpl
 from ._selection import Explanation, registered, use
+from .distributed import ContextParallel
 
 __all__ = [
     "Backend",
     "BackendError",
+    "ContextParallel",
     "Device",
     "DispatchWarning",
     "Explanation",

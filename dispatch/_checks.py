@@ -76,7 +76,10 @@ class Checks:
 
     def _scalar(self, parameter: Parameter) -> Iterator[str]:
         name, kind, bounds = parameter.name, parameter.type.__name__, parameter.bounds
-        if parameter.type is not object:
+        if parameter.is_handle:
+            wrong = f"not isinstance({name}, {self._constant(parameter.type)})"
+            yield _fail(wrong, f"{name} has type {{type({name}).__name__}}, but must be a {kind}")
+        elif parameter.type is not object:
             yield f"if type({name}) is not {kind}: {name} = _plain_scalar({name!r}, {name}, {kind})"
         if bounds:
             wrong = f"not {self._number(bounds.low)} <= {name} <= {self._number(bounds.high)}"

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import linecache
-import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
@@ -14,6 +13,7 @@ from . import _registry, _tracing
 from ._backend import Implementation
 from ._checks import Checks, Rule
 from ._device import describe
+from ._environment import is_set
 from ._parameters import parameters_of, result_tensor_count
 from ._selection import Route, named_backend
 from .arguments import ArgumentError
@@ -106,7 +106,7 @@ class Op:
             "try:",
             *(f"    {line}" for line in checks.lines),
             "except _ArgumentError as _error:",
-            f"    raise ValueError(f'{self.name}: {{_error}}') from None",
+            f"    raise _ArgumentError(f'{self.name}: {{_error}}') from None",
         ]
         run = ["_run = _routes[_named_backend()].get(_device) or _find_runner(_device)"]
         if self.result_tensors:
@@ -140,6 +140,5 @@ class Op:
         return functools.update_wrapper(function, self.allocate)
 
 
-@functools.cache
 def _debugging() -> bool:
-    return os.environ.get("DISPATCH_DEBUG", "").lower() not in ("", "0", "false", "no", "off")
+    return is_set("DISPATCH_DEBUG")

@@ -16,7 +16,7 @@ from .arguments import Bounds, Layout
 class Parameter:
     name: str
     type: type
-    """Tensor, int, float, bool or str; `object` for an argument that the op ignores."""
+    """Tensor, int, float, bool, str or a handle's class; `object` for an argument that the op ignores."""
     optional: bool
     keyword_only: bool
     default: Any
@@ -27,6 +27,10 @@ class Parameter:
     @property
     def written(self) -> bool:
         return self.layout is not None and self.layout.written
+
+    @property
+    def is_handle(self) -> bool:
+        return self.type not in (torch.Tensor, int, float, bool, str, object)
 
 
 def parameters_of(function: Callable[..., Any]) -> list[Parameter]:
@@ -53,8 +57,8 @@ def _parameter(op: str, given: inspect.Parameter) -> Parameter:
     if typing.get_origin(kind) is Literal:
         choices = typing.get_args(kind)
         kind = type(choices[0])
-    if kind not in (torch.Tensor, int, float, bool, str, object):
-        raise TypeError(f"{op}: {given.name} must be annotated as a Tensor, int, float, bool or str")
+    if kind is given.empty or not isinstance(kind, type):
+        raise TypeError(f"{op}: {given.name} must be annotated with a class, such as Tensor or int")
     layout = next((note for note in notes if isinstance(note, Layout)), None)
     if kind is torch.Tensor and layout is None:
         layout = Layout("...", (), written=False, any_strides=True)

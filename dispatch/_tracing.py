@@ -30,6 +30,8 @@ _COPIED = (
 
 def register(op: "Op") -> Callable[..., Any]:
     """Define the torch op. Returns its caller, which takes all of the op's arguments by position."""
+    if any(p.is_handle for p in op.parameters):
+        return _outside_the_graph(op)
     parameters = [p for p in op.parameters if p.type is not object]
     names = [p.name for p in parameters]
 
@@ -52,6 +54,15 @@ def register(op: "Op") -> Callable[..., Any]:
         kernels = _with_defaults(parameters, run), _with_defaults(parameters, fake)
         _define(_public_schema(op, parameters), *kernels)
     return _caller(op, parameters)
+
+
+def _outside_the_graph(op: "Op") -> Callable[..., Any]:
+    """No schema can hold a handle, so its op breaks the graph and runs eagerly."""
+
+    def call(*values: Any) -> Any:
+        return op.call_eagerly(**dict(zip(op.signature.parameters, values, strict=True)))
+
+    return torch._disable_dynamo(call)  # `torch.compiler.disable` would import Dynamo now.
 
 
 def _caller(op: "Op", parameters: list[Parameter]) -> Callable[..., Any]:

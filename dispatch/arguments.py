@@ -25,7 +25,7 @@ DType = torch.dtype | str
 
 
 class ArgumentError(ValueError):
-    """Raised by a check. The caller sees a `ValueError` with the op's name in front."""
+    """Raised by a check, so nothing has been written. The caller gets it with the op's name in front."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Every op as a typed function: `dispatch.ops.ple_gate(...)` is `dispatch.op("ple_gate", ...)`."""
 
+from .context_parallel import index_score_push_cp
 from .minimax_m3 import (
     index_cache_insert,
     index_score_decode,
@@ -25,6 +26,7 @@ __all__ = [
     "index_cache_insert",
     "index_score_decode",
     "index_score_prefill",
+    "index_score_push_cp",
     "index_select_decode",
     "index_select_prefill",
     "index_topk_decode",

@@ -68,9 +68,8 @@ def refusal(op, named):
         return None
     assert message.startswith(f"{op}: ")
     for backend in dispatch.backends():
-        with dispatch.use(backend.name), pytest.raises(ValueError, match=f"^{re.escape(message)}$") as raised:
+        with dispatch.use(backend.name), pytest.raises(ValueError, match=f"^{re.escape(message)}$"):
             getattr(dispatch.ops, op)(**named)
-        assert raised.type is ValueError
     assert bits(named) == before
     return message
 

@@ -8,7 +8,7 @@ from small_calls import OPS, arguments, bits
 from torch._subclasses import FakeTensorMode
 
 import dispatch
-from dispatch import _declaration, _registry
+from dispatch import _registry
 
 BAD_VALUES = [
     ("index_cache_insert", "slot_mapping", 1, 1280, "slot_mapping[1] is 1280, but must be at most 1279"),
@@ -43,14 +43,10 @@ MEANINGFUL_VALUES = [
 
 @pytest.fixture
 def debug(monkeypatch):
-    def forget():
-        _declaration._debugging.cache_clear()
-        _registry.forget_routes()
-
     monkeypatch.setenv("DISPATCH_DEBUG", "1")
-    forget()
+    _registry.forget_routes()
     yield
-    forget()
+    _registry.forget_routes()
 
 
 def holding(op, name, place, value):
