@@ -5,7 +5,7 @@ import statistics
 import textwrap
 from typing import TYPE_CHECKING
 
-from .._device import describe, find_devices
+from .._device import describe, find_device
 from .._registry import REFERENCE
 from .._table import format_table
 
@@ -22,8 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from .. import demo  # Late, so that the other commands do not load the parity kit.
 
-    devices = find_devices([arguments.device] if arguments.device else [])
-    device = next((device for device in devices if device.type != "cpu"), devices[0])
+    device = find_device(arguments.device)
     print(
         f"Serving {len(demo.PROMPT_TOKENS)} requests on {describe(device)}, with shuffled pages.\n"
         f"Their prompts have {min(demo.PROMPT_TOKENS)} to {max(demo.PROMPT_TOKENS)} tokens. The cached "

@@ -23,6 +23,7 @@ def backend():
     _mend_number_formats(interpreter)
     _mend_scalars(interpreter)
     _patch_language_once(interpreter)
+    _skip_repeated_work(interpreter)
     nvidia = next(backend for backend in dispatch.backends() if backend.name == "nvidia")
     return dataclasses.replace(
         nvidia,
@@ -99,7 +100,13 @@ def _mend_scalars(interpreter):
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             return plain_run(self, *arguments, **options)
 
-    plain_run = interpreter.GridExecutor.__call__
+    def to_tensor(self, value, *options, **named):
+        """A constant plus a tensor comes as a constant that holds the sum."""
+        held = value.value if type(value) is tl.constexpr else value
+        return held if type(held) is tl.tensor else plain_to_tensor(self, value, *options, **named)
+
+    plain_run, plain_to_tensor = interpreter.GridExecutor.__call__, interpreter.TritonSemantic.to_tensor
+    interpreter.TritonSemantic.to_tensor = to_tensor
     interpreter._patch_lang_tensor, interpreter._implicit_cvt = patch_tensor, convert
     interpreter.GridExecutor.__call__ = run
     interpreter.InterpreterBuilder.get_all_ones_value = lambda self, kind: interpreter.TensorHandle(
@@ -113,3 +120,37 @@ def _patch_language_once(interpreter):
     uses_everything = types.SimpleNamespace(__globals__={"tl": interpreter.tl, "core": interpreter.tl.core})
     interpreter._patch_lang = lambda function: plain_patch(uses_everything)
     interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
+
+
+def _skip_repeated_work(interpreter):
+    """The interpreter derives the same types for every operation, and overflow checks that it never uses."""
+    block_type, tensor, builder = (
+        interpreter.tl.block_type,
+        interpreter.tl.tensor,
+        interpreter.interpreter_builder,
+    )
+    plain_block_init, plain_tensor_init, blocks, tensors = block_type.__init__, tensor.__init__, {}, {}
+
+    plain_numpy_type, numpy_types = interpreter._get_np_dtype, {}
+
+    def numpy_type(kind):
+        if kind.name not in numpy_types:
+            numpy_types[kind.name] = plain_numpy_type(kind)
+        return numpy_types[kind.name]
+
+    def block_init(self, element_ty, shape):
+        key = element_ty.name, *(getattr(size, "value", size) for size in shape)
+        if key not in blocks:
+            plain_block_init(self, element_ty, shape)
+            blocks[key] = dict(vars(self))
+        vars(self).update(blocks[key])
+
+    def tensor_init(self, handle, type):
+        if type.name not in tensors:
+            plain_tensor_init(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle)
+
+    block_type.__init__, tensor.__init__ = block_init, tensor_init
+    interpreter._get_np_dtype = numpy_type
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
