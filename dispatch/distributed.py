@@ -16,7 +16,7 @@ from .ops.minimax_m3 import BLOCK_TOKENS, KEY_WIDTH, block_count
 __all__ = ["ContextParallel", "Shard", "ShardScorer", "with_scorer"]
 
 ShardScorer = Callable[[Shard, Tensor, Tensor, Tensor, int, int, int, int], None]
-"""A backend's decode scorer. After the shard, it takes `index_cache` and the op's arguments from `block_table`."""
+"""Takes a shard, then `index_cache`, then `index_score_decode`'s arguments from `block_table` on."""
 
 
 class _Terms(NamedTuple):
@@ -116,7 +116,9 @@ def with_scorer(scorer: ShardScorer, warming_up: Callable[[], bool] = lambda: Fa
         handle: ContextParallel,
     ) -> None:
         def score_shard(shard: Shard) -> None:
-            scorer(shard, index_cache, block_table, seq_lens, init_blocks, local_blocks, query_len, max_seq_len)
+            scorer(
+                shard, index_cache, block_table, seq_lens, init_blocks, local_blocks, query_len, max_seq_len
+            )
 
         width = block_count(max_seq_len)
         if warming_up():

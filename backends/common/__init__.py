@@ -10,6 +10,7 @@ _MODULES = {
     "index_topk_prefill": "minimax_m3.topk",
     "index_select_decode": "minimax_m3.select",
     "index_select_prefill": "minimax_m3.select",
+    "index_score_push_cp": "minimax_m3.score_decode",
     "indexer_norm_rope": "step5.norm_rope",
     "summary_update": "step5.summary_update",
     "summary_scores_decode": "step5.scores",

@@ -11,6 +11,7 @@ _OPS = {
         "index_topk_prefill",
         "index_select_decode",
         "index_select_prefill",
+        "index_score_push_cp",
     ),
     "step5": (
         "indexer_norm_rope",

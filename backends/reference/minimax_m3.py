@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from dispatch.distributed import Shard, with_scorer
 from dispatch.ops.minimax_m3 import BLOCK_TOKENS, INITIAL_SCORE, KEY_WIDTH, LOCAL_SCORE, block_count
 
 from . import nvfp4
@@ -37,6 +38,24 @@ def index_score_decode(
 ) -> None:
     for batch in _decode_batches(q_idx, block_table, seq_lens, query_len, max_seq_len):
         batch.write_scores(index_cache, init_blocks, local_blocks, score)
+
+
+def _score_shard(
+    shard: Shard,
+    index_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    init_blocks: int,
+    local_blocks: int,
+    query_len: int,
+    max_seq_len: int,
+) -> None:
+    taken = slice(shard.rank, None, shard.ranks)
+    for batch in _decode_batches(shard.queries, block_table, seq_lens, query_len, max_seq_len, taken):
+        batch.write_scores(index_cache, init_blocks, local_blocks, *shard.scores)
+
+
+index_score_push_cp = with_scorer(_score_shard)
 
 
 def index_score_prefill(
@@ -103,19 +122,23 @@ def index_select_prefill(
 
 
 class _Batch:
-    """Consecutive query rows: the last Q tokens of each of R requests."""
+    """Consecutive query rows: the last Q tokens of each of R requests, against the `taken` blocks."""
 
-    def __init__(self, q_idx: Tensor, rows: slice, table: Tensor, seq_lens: Tensor) -> None:
-        self.rows, self.table, self.seq_lens = rows, table, seq_lens.long()
+    def __init__(
+        self, q_idx: Tensor, rows: slice, table: Tensor, seq_lens: Tensor, taken: slice = slice(None)
+    ) -> None:
+        self.rows, self.table, self.seq_lens = rows, table[:, taken], seq_lens.long()
+        self.blocks = arange(table.shape[1], table)[taken]
         self.queries = q_idx[rows].double().unflatten(0, (len(table), -1))  # [R, Q, H, 128]
         self.visible = _visible_tokens(seq_lens, self.queries.shape[1])  # [R, Q]
 
-    def write_scores(self, cache: Tensor, init_blocks: int, local_blocks: int, score: Tensor) -> None:
-        width = self.table.shape[1]
-        limit = _blocks(self.seq_lens)[:, None].expand_as(self.visible).reshape(-1, 1)
-        cells = score[:, self.rows, :width]
-        scores = self._scores(cache, init_blocks, local_blocks)
-        cells.copy_(torch.where(arange(width, score) < limit, scores, cells))
+    def write_scores(self, cache: Tensor, init_blocks: int, local_blocks: int, *outputs: Tensor) -> None:
+        """Each output takes an equal part of the heads."""
+        held = self.blocks < _blocks(self.seq_lens)[:, None].expand_as(self.visible).reshape(-1, 1)
+        parts = self._scores(cache, init_blocks, local_blocks).unflatten(0, (len(outputs), len(outputs[0])))
+        for output, scores in zip(outputs, parts, strict=True):
+            cells = output[:, self.rows, : len(self.blocks)]
+            cells.copy_(torch.where(held, scores, cells))
 
     def write_best(self, cache: Tensor, init_blocks: int, local_blocks: int, topk_idx: Tensor) -> None:
         index_topk_prefill(
@@ -135,18 +158,22 @@ class _Batch:
             pages = take(cache, self.table[:, blocks])
             keys = nvfp4.dequantise(pages) if cache.dtype == torch.uint8 else pages
             dots = dot(self.queries.flatten(1, 2), keys.flatten(1, 2)).unflatten(1, (query_len, heads))
-            tokens = arange(slice(blocks.start * BLOCK_TOKENS, blocks.stop * BLOCK_TOKENS), cache)
+            tokens = (self.blocks[blocks, None] * BLOCK_TOKENS + arange(BLOCK_TOKENS, cache)).flatten()
             dots.masked_fill_(tokens >= visible, -math.inf)
             scores[..., blocks] = dots.unflatten(-1, (-1, BLOCK_TOKENS)).amax(-1)
-        block = arange(width, cache)
-        scores.masked_fill_(block < init_blocks, INITIAL_SCORE)
-        scores.masked_fill_(block >= _blocks(visible) - local_blocks, LOCAL_SCORE)
-        scores.masked_fill_(block >= _blocks(visible), -math.inf)
+        scores.masked_fill_(self.blocks < init_blocks, INITIAL_SCORE)
+        scores.masked_fill_(self.blocks >= _blocks(visible) - local_blocks, LOCAL_SCORE)
+        scores.masked_fill_(self.blocks >= _blocks(visible), -math.inf)
         return scores.flatten(0, 1).transpose(0, 1)
 
 
 def _decode_batches(
-    q_idx: Tensor, block_table: Tensor, seq_lens: Tensor, query_len: int, max_seq_len: int
+    q_idx: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    query_len: int,
+    max_seq_len: int,
+    taken: slice = slice(None),
 ) -> Iterator[_Batch]:
     tokens, heads, _ = q_idx.shape
     width = block_count(max_seq_len)
@@ -155,7 +182,7 @@ def _decode_batches(
     per_request = max(query_len * heads * max(width, BLOCK_TOKENS), BLOCK_TOKENS * KEY_WIDTH)
     for requests in chunks(tokens // query_len, per_request):
         rows = slice(requests.start * query_len, requests.stop * query_len)
-        yield _Batch(q_idx, rows, block_table[requests, :width], seq_lens[requests])
+        yield _Batch(q_idx, rows, block_table[requests, :width], seq_lens[requests], taken)
 
 
 def _prefill_batches(

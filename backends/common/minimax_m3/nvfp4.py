@@ -40,12 +40,16 @@ def unpack(packed: tl.tuple, MODE: tl.constexpr = 0) -> tl.tensor:
     magnitudes = words & 0x77777777
     # A code's sign is the top bit of a byte: of `words` for odd codes, and of `words << 4` for even ones.
     if MODE & 1:
-        upper = tl.inline_asm_elementwise("dp2a.lo.u32.u32 $0, $1, 256, 0;", "=r,r", [magnitudes], tl.uint32, is_pure=True, pack=1)
+        upper = tl.inline_asm_elementwise(
+            "dp2a.lo.u32.u32 $0, $1, 256, 0;", "=r,r", [magnitudes], tl.uint32, is_pure=True, pack=1
+        )
     else:
         upper = magnitudes >> 16
     if MODE & 2:
         if MODE & 4:
-            sign = tl.inline_asm_elementwise("dp4a.u32.u32 $0, $1, 1, 0;", "=r,r", [small], tl.uint32, is_pure=True, pack=1)
+            sign = tl.inline_asm_elementwise(
+                "dp4a.u32.u32 $0, $1, 1, 0;", "=r,r", [small], tl.uint32, is_pure=True, pack=1
+            )
         else:
             sign = small & 0x80
         flip = sign * 0x020202 + 0x7F7F7F80

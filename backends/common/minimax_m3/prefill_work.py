@@ -28,7 +28,10 @@ def extent(batch: tl.tuple, request: tl.tensor) -> tl.tuple:
 def _steps_before(rows: tl.tensor, length: tl.tensor, quad: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """Early quads are seen by all of a request's tiles. After those, each is seen by `FEWER` less."""
     FEWER: tl.constexpr = QUAD * BLOCK * S.heads // S.tile
-    tiles, reach = tl.cdiv(rows.to(tl.int64) * S.heads, S.tile), tl.cdiv(length.to(tl.int64) * S.heads, S.tile)
+    tiles, reach = (
+        tl.cdiv(rows.to(tl.int64) * S.heads, S.tile),
+        tl.cdiv(length.to(tl.int64) * S.heads, S.tile),
+    )
     early = tl.minimum((tl.maximum(reach - tiles, -1) + FEWER) // FEWER, quad)
     late = quad - early
     return quad * S.load_steps + early * tiles + late * reach - late * (early + quad - 1) * (FEWER // 2)
@@ -46,7 +49,9 @@ def find_stretch(batch: tl.tuple, S: tl.constexpr) -> tl.tuple:
     total = tl.zeros((), tl.int64)
     for first in range(0, batch[2], LANES):
         total += tl.sum(_steps_of_requests(batch, first, S))
-    share = tl.maximum(tl.ceil(total.to(tl.float32) * 1.000001 / tl.num_programs(0)).to(tl.int64), S.load_steps + S.least)
+    share = tl.maximum(
+        tl.ceil(total.to(tl.float32) * 1.000001 / tl.num_programs(0)).to(tl.int64), S.load_steps + S.least
+    )
     start = share * tl.program_id(0)
 
     request, passed, before = 0, tl.zeros((), tl.int64), tl.zeros((), tl.int64)

@@ -8,15 +8,25 @@ With context parallelism, a rank takes every `ranks`-th block, and stores each h
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from dispatch.distributed import Shard, with_scorer
 from dispatch.ops import minimax_m3
 
-from ..launch import AlignedView, KernelSettings, Launcher, View, follow_previous_kernel, multiprocessors
+from ..launch import (
+    AlignedView,
+    KernelSettings,
+    Launcher,
+    View,
+    follow_previous_kernel,
+    multiprocessors,
+    only_visiting,
+)
 from ..ptx import prefetch
 from .blocks import BLOCK, QUAD, WIDTH, block_count, fixed_score, is_scored, load_count, operand_order
 from .decode_quad import score_quad
@@ -46,7 +56,9 @@ class Settings(KernelSettings):
 @triton.jit
 def _own_blocks(batch: tl.tuple, request: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tl.tensor:
     seq_lens, _, width, rank = batch
-    return (tl.minimum(block_count(load_count(seq_lens, request, live)), width) + S.ranks - 1 - rank) // S.ranks
+    return (
+        tl.minimum(block_count(load_count(seq_lens, request, live)), width) + S.ranks - 1 - rank
+    ) // S.ranks
 
 
 @triton.jit
@@ -186,7 +198,13 @@ def _launcher(
     masks_tail: bool,
 ) -> Launcher[Settings]:
     vectors = max(heads * query_len, 1)
-    columns = min(max(triton.next_power_of_2(vectors), min(TUNE.get("columns", 32), max(8 * triton.next_power_of_2(vectors), TUNE.get("least", 16)))), 64)
+    columns = min(
+        max(
+            triton.next_power_of_2(vectors),
+            min(TUNE.get("columns", 32), max(8 * triton.next_power_of_2(vectors), TUNE.get("least", 16))),
+        ),
+        64,
+    )
     packed = cache_dtype == torch.uint8
     fp8_dot = torch.bfloat16 not in (query_dtype, cache_dtype)
     settings = Settings(
@@ -205,7 +223,7 @@ def _launcher(
     return Launcher(_score_decode, settings, num_warps=4, num_stages=1, maxnreg=TUNE.get("regs"))
 
 
-def _score(
+def index_score_decode(
     q_idx: Tensor,
     index_cache: Tensor,
     score: Tensor,
@@ -215,6 +233,7 @@ def _score(
     local_blocks: int,
     query_len: int,
     max_seq_len: int,
+    *,
     rank: int = 0,
     ranks: int = 1,
     owners: Tensor | None = None,
@@ -235,4 +254,12 @@ def _score(
     )
 
 
-index_score_decode = _score
+def _score_shard(shard: Shard, index_cache: Tensor, block_table: Tensor, *rest: Any) -> None:
+    queries, rank, ranks, scores, owners = shard
+    own_table = block_table[:, rank::ranks]
+    index_score_decode(
+        queries, index_cache, scores[0], own_table, *rest, rank=rank, ranks=ranks, owners=owners
+    )
+
+
+index_score_push_cp = with_scorer(_score_shard, only_visiting)

@@ -142,7 +142,11 @@ def _score_prefill(
                 best = _best_products(queries, keys, visible_at_0 + row, visible_at_0 + start // S.heads, S)
 
                 block, seen = first_block + tl.arange(0, QUAD), block_count(length - end + 1 + row)[:, None]
-                at = score.ptr + (vector - row * S.heads) * score.strides[0] + (row - first_row) * score.strides[1]
+                at = (
+                    score.ptr
+                    + (vector - row * S.heads) * score.strides[0]
+                    + (row - first_row) * score.strides[1]
+                )
                 stored = (vector < end_vector)[:, None] & (block < blocks)
                 scored = is_scored(block, seen, init_blocks, local_blocks)
                 tl.store(at[:, None] + block, best, stored & scored)

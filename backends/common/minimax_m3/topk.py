@@ -19,7 +19,7 @@ from .blocks import block_count, load_count
 
 NO_BLOCK = tl.constexpr(-(2**63) + 0xFFFFFFFF)
 """The key below all others. Its low half is the id -1."""
-TUNE = {}
+WARPS_PER_MULTIPROCESSOR = 32
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,6 @@ class Settings(KernelSettings):
     lanes: int
     query_len: int
     """For decode rows, whose `counts` are the requests' tokens. Otherwise 0."""
-    early: bool
 
 
 @triton.jit
@@ -87,7 +86,7 @@ def _load_tile(scores: tl.tensor, top: tl.tensor, DEPTH: tl.constexpr, S: tl.con
 
 @triton.jit
 def _nominee_depth(tile: tl.tuple) -> tl.tensor:
-    """About where a lane's best score is. A poor choice costs only time, so the depth rides in the low bits."""
+    """About where a lane's best score is. A poor choice costs only time, so depth rides in the low bits."""
     best = tl.full(tile[0].shape, -float("inf"), tl.float32)
     for depth in tl.static_range(len(tile)):
         best = tl.maximum(
@@ -183,8 +182,6 @@ def _topk(
 ) -> None:
     head, lane, step = tl.program_id(1), tl.arange(0, S.lanes), tl.num_programs(0)
     scores = score.ptr + head * score.strides[0] + tl.program_id(0) * score.strides[1]
-    if S.early:
-        prefetch(scores + lane * 32, lane * 32 < width)
     follow_previous_kernel(S)
     upcoming = _candidates(counts, starts, first_row + tl.program_id(0), True, requests, S)
     for row in range(first_row + tl.program_id(0), end_row, step):
@@ -197,13 +194,7 @@ def _topk(
 
 @cache
 def _launcher(k: int, query_len: int) -> Launcher[Settings]:
-    return Launcher(
-        _topk,
-        Settings(k, 32 if k <= 32 else 64, query_len, TUNE.get("early", True)),
-        num_warps=1,
-        num_stages=1,
-        maxnreg=TUNE.get("regs"),
-    )
+    return Launcher(_topk, Settings(k, 32 if k <= 32 else 64, query_len), num_warps=1, num_stages=1)
 
 
 def topk_rows(
@@ -222,9 +213,8 @@ def topk_rows(
     `counts` holds each request's tokens if `query_len` or `starts` is given, and else each row's blocks.
     """
     heads, _, k = topk_idx.shape
-    programs = min(
-        end_row - first_row, -(-multiprocessors(score.device) * TUNE.get("ctas", 32) // max(heads, 1))
-    )
+    resident = multiprocessors(score.device) * WARPS_PER_MULTIPROCESSOR
+    programs = min(end_row - first_row, -(-resident // max(heads, 1)))
     requests = 0 if starts is None else starts.shape[0] - 1
     _launcher(k, query_len)(
         (programs, heads, 1), (score, topk_idx, counts, starts), first_row, end_row, requests, width

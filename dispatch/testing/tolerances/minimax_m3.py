@@ -38,7 +38,7 @@ def _topk(answer: Answer) -> dict[str, Exact]:
     return {}
 
 
-@tolerance(_ERROR, "index_score_decode", "index_score_prefill", overwritten=("score",))
+@tolerance(_ERROR, "index_score_decode", "index_score_prefill", "index_score_push_cp", overwritten=("score",))
 def _scores(answer: Answer) -> dict[str, Exact]:
     call, want, before = answer.arguments, answer.after["score"], answer.before["score"]
     cells = _Cells.of(call, want.shape[2])
