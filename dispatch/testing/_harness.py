@@ -48,7 +48,8 @@ def check_case(case: Case, backend: str, device: torch.device | str = "cpu") -> 
     first = answer.after if backend == REFERENCE else trial.run(launch)
     verdict = judge(expectations, first)
     if verdict.mismatch:
-        raise AssertionError(verdict.mismatch)
+        allowed = "exact, in this case" if case.exact else trial.tolerance.statement
+        raise AssertionError(f"{verdict.mismatch}\ntolerance: {allowed}")
 
     def dispatched() -> Any:
         with use(backend), _must_enter(implementation), _ambient_low_precision(trial.device):

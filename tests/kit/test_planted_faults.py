@@ -5,13 +5,14 @@ import itertools
 import re
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 from dispatch_backends.reference import minimax_m3, ple, step5
 
 import dispatch
-from dispatch.testing import Size, cells, targets
+from dispatch._registry import find_backend
+from dispatch.testing import Size, cases_of, cells, check_case, targets
+from dispatch.testing._bits import bits
 from tests.kit.minimax_m3_loops import MinimaxM3
 from tests.kit.step5_loops import Step5
 
@@ -39,12 +40,6 @@ class SubnormalsFlushed(MinimaxM3):
 class KeysNotRounded(MinimaxM3):
     def round_keys(self, products):
         return products.clip(-448, 448)
-
-
-class OffsetsOf32Bits(MinimaxM3):
-    def keys(self, cache, page):
-        """As a buffer load does, it reads zeros from where the offset has wrapped."""
-        return super().keys(cache, page) if page * cache.stride(0) < 2**31 else np.zeros((128, 128))
 
 
 class HigherRegionWinsTies(Step5):
@@ -130,7 +125,6 @@ FAULTS = {
     "untouched cells written": ("index_score_decode", clears_its_output, "is -inf, but should be nan"),
     "convolution state not updated": ("ple_conv", keeps_the_old_conv_state, r"conv_state\["),
     "ring not updated": ("summary_update", keeps_the_old_ring, r"ring\["),
-    "32-bit offset": ("index_score_decode", OffsetsOf32Bits, r"score\[.* is 0, but"),
     "NVFP4 keys not rounded": ("index_score_decode", KeysNotRounded, r"score\["),
     "pooled keys not rounded": ("summary_update", PoolNotRounded, r"mean\["),
     "gate not rounded": ("ple_gate", gate_not_rounded, r"result\["),
@@ -149,7 +143,7 @@ def first_failure(op, fault, device):
     backend = fault.backend() if is_loops else dispatch.Backend("faulty", -1, {op: fault})
     with dispatch.registered(backend):
         [target, *_], _ = targets([backend.name], [op], [device])
-        for cell in cells(target, size=Size.SMALL):
+        for cell in cells(target, size=Size.SMALL if is_loops else Size.MEDIUM):
             if (cell.case.in_range or not is_loops) and (outcome := cell.run()).status == "failed":
                 return outcome.message
     pytest.fail("no case catches it")
@@ -158,6 +152,39 @@ def first_failure(op, fault, device):
 @pytest.mark.parametrize(("op", "fault", "message"), FAULTS.values(), ids=FAULTS)
 def test_the_fault_is_caught(op, fault, message):
     assert re.search(message, first_failure(op, fault, "cpu"))
+
+
+def with_32_bit_offsets(op):
+    """As with a buffer instruction, a load from 2³¹ elements on gives zeros, and a store there is lost."""
+
+    def run(*args, **kwargs):
+        far = []
+        for tensor in [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]:
+            for axis, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
+                if (size - 1) * stride >= 2**31:
+                    cells = bits(tensor).select(axis, -1)
+                    far.append((cells, cells.clone()))
+                    cells.zero_()
+        find_backend("reference").implementations(op)[0].imported().run(*args, **kwargs)
+        for cells, saved in far:
+            cells.copy_(saved)
+
+    return run
+
+
+FAR_CASES = [
+    case
+    for op in find_backend("reference").ops
+    for case in cases_of(op)
+    if "far" in case.name.split("-") and case.layouts and case.size < Size.PRODUCTION
+]
+
+
+@pytest.mark.parametrize("case", FAR_CASES, ids=lambda case: f"{case.op}-{case.name}")
+def test_each_far_case_catches_a_32_bit_offset(case):
+    faulty = dispatch.Backend("faulty", -1, {case.op: with_32_bit_offsets(case.op)})
+    with dispatch.registered(faulty), pytest.raises(AssertionError, match="but should be"):
+        check_case(case, "faulty")
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -60,6 +60,8 @@ def page_table(
     for request, (other, pages) in (shares or {}).items():
         table[request, :pages] = table[other, :pages]
     order = draw.permutation((pool or 0) + int(own.sum()) + 1)
+    if order[-1] == len(order) - 1:  # The last page must be used: in a `far_apart` cache only it is far.
+        order = order.roll(1)
     return order[table].where(table >= 0, -1).int(), len(order)
 
 

@@ -120,4 +120,5 @@ add(
     index_layout=stepped,
     layouts={"index_k": unaligned},
 )
+add("far-keys", cache="nvfp4", tokens=3, layouts={"index_k": far_apart})
 add("int32-far-pages", cache="fp8", slots=[300, 2], index_dtype=INT32, layouts={"index_cache": far_apart})

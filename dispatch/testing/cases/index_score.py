@@ -227,6 +227,8 @@ add_score("column-major-table", layouts={"block_table": permuted(1, 0)}, **SHORT
 for cache in "fp8", "bf16":
     add_score(f"{cache}-sliced-cache", cache=cache, query=cache, layouts={"index_cache": sliced}, **SHORT)
 add_score("fp8-token-major-cache", cache="fp8", layouts={"index_cache": permuted(1, 0, 2)}, **SHORT)
+add_score("far-queries", layouts={"q_idx": far_apart}, **SHORT)
+add_select("far-pages", layouts={"index_cache": far_apart}, lengths=[256, 200, 130])
 add_score("far-score-rows", layouts={"score": permuted(1, 0, 2, within=far_apart)}, **SHORT)
 add_score("far-score-heads", layouts={"score": far_apart}, **SHORT)
 
