@@ -2,6 +2,17 @@
 
 One block is one cache page, and all heads share one 128-wide key per token. Sizes: T query rows,
 H heads, R requests, M = ceil(max_seq_len / 128) blocks. Every op writes in place.
+
+| Cache | Tensor | Strides | Key of token t, dimension d |
+| --- | --- | --- | --- |
+| bf16 | `[pages, 128, 128]` bfloat16 | (any, any, 1) | the element |
+| FP8 | `[pages, 128, 128]` float8_e4m3fn | (any, any, 1) | the element, with no scale |
+| NVFP4 | `[pages, 128, 72]` uint8 | (P, 72, 1) | `code * scale`, rounded to FP8 |
+
+An NVFP4 page's shape only gives its size, 9216 bytes. P is at least that, and both P and the address are
+multiples of 16. Byte `64 * t + d // 2` holds the 4-bit code, in its low half for an even d: a sign bit above
+an index into (0, 0.5, 1, 1.5, 2, 3, 4, 6). Byte `8192 + 8 * t + d // 16` holds the FP8 scale, which is the
+largest magnitude of those 16 dimensions over 6.
 """
 
 from typing import Annotated

@@ -1,9 +1,14 @@
 """The Step5 indexer: pool each region of 8 tokens into an FP8 summary, and keep the best regions.
 
-The state is `mean`, paged summaries `[pages, RP, 256]` as FP8 bytes, and `ring`, which holds the key and
-gate logit `z` of each recent token. A token's slot is `page * 8 * RP + position % (8 * RP)`, and its ring
-row is `base + position % capacity`. A token is active if its slot and its base are not negative.
-Sizes: T tokens, G groups, B requests.
+Sizes: T tokens, G groups, B requests, RP regions in a page.
+
+| State | Tensor | Strides | Holds |
+| --- | --- | --- | --- |
+| `mean` | `[pages, RP, 256]` uint8 | (any, 256, 1) | each region's summary, as FP8 bytes with no scale |
+| `ring` | `[rows, 512]` bfloat16 | (any, 1) | a recent token's key, then its gate logit `z` |
+
+A token's slot is `page * 8 * RP + position % (8 * RP)`. A request owns `capacity` ring rows from its base,
+and a token's row is `base + position % capacity`. It is active if its slot and its base are not negative.
 """
 
 import math
