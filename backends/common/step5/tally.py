@@ -1,7 +1,8 @@
 """Counting and listing across a program's threads.
 
 Triton cannot scatter to shared memory, so on NVIDIA cards a few lines of PTX do. Each has a plain twin.
-A tile is `[4, threads]`, and thread t holds the places 4t to 4t + 3.
+A tile is `[depth, threads]`, and each thread holds consecutive places.
+Each call site has its own shared memory, so a loop must pass another barrier before it repeats a call.
 """
 
 import triton
@@ -9,12 +10,11 @@ import triton.language as tl
 
 from ..ptx import has_ptx
 
-DEPTH = tl.constexpr(4)
 WORD_BITS = tl.constexpr(32)
 
 
 @triton.jit
-def places(THREADS: tl.constexpr) -> tl.tensor:
+def places(DEPTH: tl.constexpr, THREADS: tl.constexpr) -> tl.tensor:
     return tl.arange(0, THREADS)[None, :] * DEPTH + tl.arange(0, DEPTH)[:, None]
 
 
@@ -26,11 +26,50 @@ def sum_before(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def announce(values: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The one value whose `mask` is set."""
+    if has_ptx():
+        word = _shared_words(1)
+        _store_shared(word, values, mask)
+        tl.debug_barrier()
+        return _load_shared(word)
+    else:
+        return announce_plain(values, mask)
+
+
+@triton.jit
+def announce_plain(values: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(mask, values, 0))
+
+
+@triton.jit
+def extremes(lows: tl.tensor, highs: tl.tensor) -> tl.tuple:
+    """The least of one tile and the greatest of another."""
+    if has_ptx():
+        WARPS: tl.constexpr = lows.shape[1] // 32
+        pairs, warp, lane = _shared_words(2 * WARPS), tl.arange(0, WARPS)[:, None], tl.arange(0, 32)
+        _store_shared(pairs + warp * 8, tl.min(tl.min(lows, 0).reshape(WARPS, 32), 1)[:, None], lane == 0)
+        _store_shared(
+            pairs + warp * 8 + 4, tl.max(tl.max(highs, 0).reshape(WARPS, 32), 1)[:, None], lane == 0
+        )
+        tl.debug_barrier()
+        pair = pairs + lane % WARPS * 8
+        return tl.min(_load_shared(pair)), tl.max(_load_shared(pair + 4))
+    else:
+        return extremes_plain(lows, highs)
+
+
+@triton.jit
+def extremes_plain(lows: tl.tensor, highs: tl.tensor) -> tl.tuple:
+    return tl.min(lows), tl.max(highs)
+
+
+@triton.jit
 def histogram(bins: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """For each place, how many of `bins` name it."""
     if has_ptx():
         counts = _shared_words(bins.numel)
-        own = counts + places(bins.shape[1]) * 4
+        own = counts + places(bins.shape[0], bins.shape[1]) * 4
         _asm("st.shared.b32 [$1], 0;", (own,))
         tl.debug_barrier()
         _asm(
@@ -38,7 +77,7 @@ def histogram(bins: tl.tensor, mask: tl.tensor) -> tl.tensor:
             (counts + bins * 4, mask.to(tl.int32)),
         )
         tl.debug_barrier()
-        return _asm("ld.shared.b32 $0, [$1];", (own,))
+        return _load_shared(own)
     else:
         return histogram_plain(bins, mask)
 
@@ -46,7 +85,7 @@ def histogram(bins: tl.tensor, mask: tl.tensor) -> tl.tensor:
 @triton.jit
 def histogram_plain(bins: tl.tensor, mask: tl.tensor) -> tl.tensor:
     counts = tl.histogram(bins.reshape(bins.numel), bins.numel, mask.reshape(bins.numel))
-    return counts.reshape(bins.shape[1], DEPTH).trans()
+    return counts.reshape(bins.shape[1], bins.shape[0]).trans()
 
 
 @triton.jit
@@ -59,7 +98,7 @@ def count_bits(words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def list_bits(words: tl.tensor, first_places: tl.tensor) -> tl.tensor:
+def list_bits(words: tl.tensor, first_places: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
     """A tile with the number of each set bit, counted across the threads' words.
 
     A word's bits go to consecutive places from its `first_places`. Other places are unspecified.
@@ -67,7 +106,6 @@ def list_bits(words: tl.tensor, first_places: tl.tensor) -> tl.tensor:
     if has_ptx():
         THREADS: tl.constexpr = words.shape[0]
         numbers = _shared_words(THREADS * DEPTH)
-        tl.debug_barrier()
         _asm(
             """{
             .reg .b32 word, at, bit; .reg .pred more;
@@ -84,16 +122,16 @@ def list_bits(words: tl.tensor, first_places: tl.tensor) -> tl.tensor:
             ),
         )
         tl.debug_barrier()
-        return _asm("ld.shared.b32 $0, [$1];", (numbers + places(THREADS) * 4,))
+        return _load_shared(numbers + places(DEPTH, THREADS) * 4)
     else:
-        return list_bits_plain(words, first_places)
+        return list_bits_plain(words, first_places, DEPTH)
 
 
 @triton.jit
-def list_bits_plain(words: tl.tensor, first_places: tl.tensor) -> tl.tensor:
+def list_bits_plain(words: tl.tensor, first_places: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
     """Each place finds its word, then its bit, by bisection."""
     THREADS: tl.constexpr = words.shape[0]
-    place = places(THREADS).reshape(THREADS * DEPTH)
+    place = places(DEPTH, THREADS).reshape(THREADS * DEPTH)
     owner = tl.zeros_like(place)
     for level in tl.static_range(9, -1, -1):
         if (1 << level) < THREADS:
@@ -114,6 +152,19 @@ def _declaration(words: int) -> str:
 def _shared_words(COUNT: tl.constexpr) -> tl.tensor:
     """The address of shared memory that belongs to this call site."""
     return _asm(_declaration(COUNT), ())
+
+
+@triton.jit
+def _load_shared(address: tl.tensor) -> tl.tensor:
+    return _asm("ld.shared.b32 $0, [$1];", (address,))
+
+
+@triton.jit
+def _store_shared(address: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    _asm(
+        "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.shared.b32 [$1], $2; }",
+        (address, values, mask.to(tl.int32)),
+    )
 
 
 @triton.jit

@@ -15,17 +15,19 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import KernelSettings, Launcher, View, follow_previous_kernel, multiprocessors
-from .tally import DEPTH, WORD_BITS, count_bits, histogram, list_bits, places, sum_before
+from ..ptx import prefetch
+from .tally import WORD_BITS, announce, count_bits, extremes, histogram, list_bits, places, sum_before
 
 TUNE = {}
 LOWEST = tl.constexpr(-(2**31))
-HIGHEST = tl.constexpr(2**31 - 1)
 
 
 @dataclass(frozen=True)
 class Settings(KernelSettings):
     threads: int
-    """A tile has four places for each, and must hold twice k."""
+    depth: int
+    """The places of a tile that each thread holds. A tile holds at least twice k."""
+    early: int
     long_row: int
     part: int
 
@@ -47,13 +49,25 @@ def _score(key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _gather(values: tl.tensor, at: tl.tensor) -> tl.tensor:
+    """Flattened, because Triton would otherwise move the tile between threads."""
+    return tl.load(values + at.reshape(at.numel)).reshape(at.shape)
+
+
+@triton.jit
+def _scatter(target: tl.tensor, ranks: tl.tensor, tile: tl.tensor, k: tl.tensor) -> None:
+    ranks = ranks.reshape(ranks.numel)
+    tl.store(target + ranks, tile.reshape(tile.numel), ranks < k)
+
+
+@triton.jit
 def _fold(scores: tl.tensor, count: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """A tile of maxima. Neighbours fall in different places, since high scores come in runs."""
     thread, step = tl.arange(0, S.threads)[None, :], tl.arange(0, WORD_BITS)[:, None] * S.threads
-    maxima = tl.full((DEPTH, S.threads), -float("inf"), tl.float32)
+    maxima = tl.full((S.depth, S.threads), -float("inf"), tl.float32)
     for start in range(0, count, WORD_BITS * S.threads):
         span = tl.load(scores + start + thread + step, step < count - start - thread, other=-float("inf"))
-        maxima = tl.maximum(maxima, tl.max(span.reshape(WORD_BITS // DEPTH, DEPTH, S.threads), 0))
+        maxima = tl.maximum(maxima, tl.max(span.reshape(WORD_BITS // S.depth, S.depth, S.threads), 0))
     return maxima
 
 
@@ -63,10 +77,10 @@ def _narrow(
 ) -> tl.tuple:
     """Close `low` and `high` in on the k-th key, until they meet or at most `k + slack` keys reach `low`.
 
-    Also returns how many of the k best lie between them.
+    Also returns how many keys between them are among the k best, and about how many are not.
     """
     TILE: tl.constexpr = keys.numel
-    wanted, surplus = k, slack + 1
+    wanted, surplus = k, k * 0 + TILE
     while (surplus > slack) & (low < high):
         # The first bin holds the highest keys. A float's exponent gives the length of the span in bits.
         span, drop = (high - low).to(tl.uint32), (high - keys).to(tl.uint32)
@@ -74,12 +88,16 @@ def _narrow(
         counts = histogram((drop >> shift.to(tl.uint32)).to(tl.int32), live & (drop <= span))
         left = wanted - sum_before(counts)
         # One bin holds the k-th key. Its number, its surplus and its share of k travel in one word.
-        facts = places(keys.shape[1]) << 20 | tl.minimum(counts - left, 1023) << 10 | left - 1
-        found = tl.sum(tl.sum(tl.where((left > 0) & (left <= counts), facts, 0), 0))
-        wanted, surplus, skipped = (found & 1023) + 1, found >> 10 & 1023, found >> 20 << shift
+        facts = places(keys.shape[0], keys.shape[1]) << 20 | tl.minimum(counts - left, 1023) << 10 | left - 1
+        found = announce(facts, (left > 0) & (left <= counts))
+        wanted, surplus, skipped = (found & 1023) + 1, found >> 10 & 1023, (found >> 20 & 4095) << shift
         high -= skipped
         low = high - tl.minimum(span - skipped.to(tl.uint32), ((1 << shift) - 1).to(tl.uint32)).to(tl.int32)
-    return low, high, wanted
+        if surplus > TILE // 8:
+            # A crowded bin is likely to hold ties or a cluster, which span far less than it does.
+            inside = live & (keys >= low) & (keys <= high)
+            low, high = extremes(tl.where(inside, keys, high), tl.where(inside, keys, low))
+    return low, high, wanted, surplus
 
 
 @triton.jit
@@ -115,18 +133,24 @@ def _extend(
     start: tl.tensor,
     count: tl.tensor,
     floor: tl.tensor,
+    room: tl.tensor,
     S: tl.constexpr,
 ) -> tl.tuple:
-    """List the regions from `start` on that reach `floor`, until the tile is full. Returns where to go on."""
-    place = places(S.threads)
+    """List the regions from `start` on that reach `floor`, until the tile is full. Returns where to go on.
+
+    Once the list holds `room` regions, which is k or more, the others must beat `floor`.
+    """
+    place = places(S.depth, S.threads)
     while (start < count) & (size < ids.numel):
-        words = _mark(scores + start, count - start, floor, S)
+        words = _mark(scores + start, count - start, _score(floor), S)
         marks = count_bits(words)
-        ids = tl.where(place < size, ids, start + list_bits(words, size + tl.cumsum(marks, 0) - marks))
-        size += tl.sum(marks)
+        ends = size + tl.cumsum(marks, 0)
+        ids = tl.where(place < size, ids, start + list_bits(words, ends - marks, S.depth))
+        size = announce(ends, tl.arange(0, S.threads) == S.threads - 1)
         start += WORD_BITS * S.threads
-    if size > ids.numel:
-        size, start = tl.minimum(size, ids.numel), tl.max(ids) + 1
+        if size > room:
+            size, start = room, announce(ids, place == room - 1) + 1
+            floor, room = floor + 1, ids.numel
     return ids, size, start
 
 
@@ -136,31 +160,35 @@ def _select(scores: tl.tensor, count: tl.tensor, k: tl.tensor, spare: tl.tensor,
 
     It may overwrite k integers at `spare`.
     """
-    TILE: tl.constexpr = DEPTH * S.threads
-    place = places(S.threads)
-    keys = _key(_fold(scores, count, S))
-    filled = tl.arange(0, TILE).reshape(DEPTH, S.threads) < count
-    low, highest = tl.min(tl.where(filled, keys, HIGHEST)), tl.max(keys)
-    ids, ranks, size, start = place, place, count, count
+    TILE: tl.constexpr = S.depth * S.threads
+    place = places(S.depth, S.threads)
     if count > TILE:
-        low, _, _ = _narrow(keys, filled, low, highest, k, TILE // 16)
-        size, start = 0, 0
+        keys = _key(_fold(scores, count, S))
+    else:
+        keys = _key(_gather(scores, tl.minimum(place, count - 1)))
+    low, highest = extremes(keys, keys)
+    ids, ranks, size, start = place, place, count, count
+    room = TILE
+    if count > TILE:
+        low, _, _, surplus = _narrow(keys, True, low, highest, k, TILE // 16)
+        size, start, room = 0, 0, tl.where(surplus > TILE // 16, k, TILE)
     floor, unfinished = low, count > 0
     while unfinished:
-        ids, size, start = _extend(ids, size, scores, start, count, _score(floor), S)
+        ids, size, start = _extend(ids, size, scores, start, count, floor, room, S)
         live = place < size
-        keys = tl.minimum(tl.maximum(_key(tl.load(scores + ids, live)), low), highest)
-        low, high, wanted = _narrow(keys, live, low, highest, k, 0)
+        keys = tl.minimum(tl.maximum(_key(_gather(scores, tl.where(live, ids, 0))), low), highest)
+        low, high, wanted, _ = _narrow(keys, live, low, highest, k, 0)
         above, tied = live & (keys > high), live & (keys >= low) & (keys <= high)
         before = sum_before(tl.where(above, 1, tl.where(tied, 1 << 16, 0)))
         chosen = above | tied & (before >> 16 < wanted)
         ranks = tl.where(chosen, (before & 0xFFFF) + tl.minimum(before >> 16, wanted), k)
         unfinished = (start < count) & (low < highest)
         if unfinished:
-            tl.store(spare + ranks, ids, chosen)
+            _scatter(spare, ranks, ids, k)
             tl.debug_barrier()
             # A later region loses a tie.
-            ids, size, floor = tl.load(spare + place, place < k).to(tl.int32), k, low + 1
+            ids, size = _gather(spare, tl.minimum(place, k - 1)).to(tl.int32), k
+            floor, room = low + 1, TILE
     return ids, keys, ranks
 
 
@@ -187,11 +215,11 @@ def _shortlist(
         length = tl.cdiv(count, parts * WORD_BITS) * WORD_BITS
         first = part * length
         listed = lists.ptr + row * lists.strides[0] + part * k
-        listed_ids = (listed + lists.strides[1]).to(tl.pointer_type(tl.int32))
+        listed_ids = (listed + tl.num_programs(1) * k).to(tl.pointer_type(tl.int32))
         own = scores.ptr + row * scores.strides[0] + first
         ids, keys, ranks = _select(own, tl.minimum(length, count - first), k, listed_ids, S)
-        tl.store(listed + ranks, _score(keys), ranks < k)
-        tl.store(listed_ids + ranks, first + ids, ranks < k)
+        _scatter(listed, ranks, _score(keys), k)
+        _scatter(listed_ids, ranks, first + ids, k)
 
 
 @triton.jit
@@ -205,13 +233,16 @@ def _topk(
     most_parts: tl.int32,
     S: tl.constexpr,
 ) -> None:
-    follow_previous_kernel(S)
     row = tl.program_id(0)
+    if S.early:
+        line = tl.arange(0, S.early) * 32
+        prefetch(scores.ptr + row * scores.strides[0] + line, line < width)
+    follow_previous_kernel(S)
     region = tl.load(current.ptr + row * current.strides[0])
     count, regions = _candidates(region, width), out.ptr + row * out.strides[0]
     tl.store(regions + k, region)
     if count <= k:
-        rank = tl.arange(0, 2 * S.threads)
+        rank = tl.arange(0, S.depth * S.threads // 2)
         tl.store(regions + rank, tl.maximum(rank - (k - count), -1), rank < k)
     else:
         source, parts = scores.ptr + row * scores.strides[0], _parts(count, most_parts, S)
@@ -220,13 +251,13 @@ def _topk(
             source, count = listed, parts * k
         ids, _, ranks = _select(source, count, k, regions, S)
         if parts > 1:
-            ids = tl.load(listed + lists.strides[1] + ids, ranks < k).to(tl.int32, bitcast=True)
-        tl.store(regions + ranks, ids, ranks < k)
+            ids = _gather(listed + most_parts * k, tl.where(ranks < k, ids, 0)).to(tl.int32, bitcast=True)
+        _scatter(regions, ranks, ids, k)
 
 
 @cache
-def _launcher(kernel: triton.JITFunction, threads: int) -> Launcher[Settings]:
-    settings = Settings(threads, TUNE.get("long", 24576), TUNE.get("part", 8192))
+def _launcher(kernel: triton.JITFunction, threads: int, depth: int) -> Launcher[Settings]:
+    settings = Settings(threads, depth, TUNE.get("early", 0), TUNE.get("long", 24576), TUNE.get("part", 8192))
     return Launcher(kernel, settings, num_warps=threads // 32, num_stages=1, maxnreg=TUNE.get("regs", 64))
 
 
@@ -234,14 +265,12 @@ def topk_regions(
     scores: Tensor, current: Tensor, topk: int, *, topk_lengths: Tensor | None, sort: bool, out: Tensor
 ) -> None:
     rows, width = scores.shape
-    k, threads = min(topk, width), TUNE.get("threads", 256) if topk <= 512 else 512
+    k, tile = min(topk, width), TUNE.get("tile", (256, 4)) if topk <= 512 else (512, 4)
     parts = min(TUNE.get("parts", 16), 8 * multiprocessors(scores.device) // max(rows, 1))
-    lists = scores
-    if width > TUNE.get("long", 24576) and parts > 1:
-        lists = scores.new_empty((rows, 2, parts * k))
-        _launcher(_shortlist, TUNE.get("threads1", threads))(
-            (rows, parts, 1), (scores, current, lists), width, k
-        )
-    else:
+    if width <= TUNE.get("long", 24576):
         parts = 1
-    _launcher(_topk, threads)((rows, 1, 1), (scores, current, out, lists), width, k, parts)
+    lists = scores.new_empty((rows, 2 * parts * k)) if parts > 1 else scores
+    _launcher(_shortlist, *TUNE.get("tile1", tile))(
+        (rows * (parts > 1), parts, 1), (scores, current, lists), width, k
+    )
+    _launcher(_topk, *tile)((rows, 1, 1), (scores, current, out, lists), width, k, parts)
