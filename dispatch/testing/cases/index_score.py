@@ -1,6 +1,6 @@
 """Cases of the MiniMax-M3 scorers and of the fused selects, which take the same inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -111,7 +111,7 @@ def same_row(lengths: Sequence[int]) -> dict[str, Any]:
     return {"lengths": lengths, "shares": dict.fromkeys(range(1, len(lengths)), (0, block_count(lengths[0])))}
 
 
-BUILDERS = {
+BUILDERS: dict[str, Callable[..., Arguments]] = {
     "index_score_decode": decode,
     "index_select_decode": partial(decode, k=16),
     "index_score_prefill": prefill,
