@@ -71,11 +71,11 @@ def index_score_prefill(
 
 @Staged
 def index_topk_prefill(score: Tensor, ids: Tensor, *, max_seq_len: int, num_valid_pages: Tensor) -> Steps:
-    """For the last rows of one request of length `max_seq_len`."""
+    """For the last rows of one request of length `max_seq_len`, each with its own block forced."""
     _retune("_topk_index_kernel", ids.shape, max_seq_len)
     _, rows, k = ids.shape
     starts, prefix = num_valid_pages.new_tensor([0, rows]), num_valid_pages.new_tensor([max_seq_len - rows])
-    return Steps(partial(vllm.minimax_m3_index_topk, score, starts, prefix, rows, k, 0, 0, ids), _in_place)
+    return Steps(partial(vllm.minimax_m3_index_topk, score, starts, prefix, rows, k, 0, 1, ids), _in_place)
 
 
 @Staged

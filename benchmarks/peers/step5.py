@@ -27,8 +27,7 @@ def indexer_norm_rope(
     **options: Any,
 ) -> Steps:
     if decode_cache is not None:
-        step = SimpleNamespace(base=decode_ring_base)
-        ring = SimpleNamespace(rows=decode_ring, capacity=decode_ring_capacity, metadata=lambda: step)
+        ring = ring_object(decode_ring, decode_ring_base, decode_ring_capacity)
         options |= {"decode_cache": SimpleNamespace(mean=decode_cache), "decode_ring": ring}
     return Steps(partial(norm_rope.indexer_norm_rope, *args, **options))
 
@@ -40,7 +39,7 @@ def summary_update(
     """vLLM has one function for speculative steps, and another for prefill."""
     if len(key) <= REGION_TOKENS * len(lengths):
         return Steps(partial(update.update_verify, key, z, slots, starts, lengths, bases, *state))
-    capacity, (request, positions) = state[-1], _rows(starts, lengths, len(key))
+    capacity, (request, positions) = state[-1], rows_of(starts, lengths, len(key))
     groups = update.build_prefill_groups(slots, positions, request, starts)
     ring_rows = (bases + positions % capacity).where(positions >= lengths[request] - capacity, -1)
     return Steps(partial(update.update_prefill, key, z, groups, positions, bases, ring_rows, *state))
@@ -70,7 +69,7 @@ def summary_select_prefill(
     """For one group. vLLM repacks the summaries, then scores and selects a chunk of rows at a time."""
     regions, topk = sizes
     chunks = prefill_indexer_metadata.prepare_prefill_indexer(
-        *_rows(starts, lengths, len(query)), regions, topk, multiprocessors(query.device)
+        *rows_of(starts, lengths, len(query)), regions, topk, multiprocessors(query.device)
     )
     rows = [len(chunk.current) for chunk in chunks]
     pieces = list(zip(chunks, query.split(rows), weights[:, 0].split(rows), strict=True))
@@ -92,7 +91,13 @@ def summary_select_prefill(
     return Steps(launch, torch.cat)
 
 
-def _rows(starts: Tensor, lengths: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+def rows_of(starts: Tensor, lengths: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     """Each row's request and position."""
     request = owners(starts, rows)
     return request, torch.arange(rows, device=starts.device) + (lengths - starts[1:])[request]
+
+
+def ring_object(rows: Tensor | None, bases: Tensor | None, capacity: int | None) -> SimpleNamespace:
+    """What vLLM's functions use of a `Step5CSATailRing`."""
+    step = SimpleNamespace(base=bases)
+    return SimpleNamespace(rows=rows, capacity=capacity, metadata=lambda: step)

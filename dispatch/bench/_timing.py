@@ -25,11 +25,16 @@ def device_microseconds(launches: Sequence[Launch], device: torch.device) -> flo
     for launch in launches[1:]:
         launch()
     if device.type != "cuda" or _waits_for_the_gpu(launches[0]):
-        return _median(partial(_wall_clock, launches, device), _SAMPLES) / len(launches)
+        return eager_microseconds(launches, device)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = [launch() for launch in launches]  # Kept, so that no two calls write the same memory.
     return _median(partial(_replay, graph), _SAMPLES) / len(results)
+
+
+def eager_microseconds(launches: Sequence[Launch], device: torch.device) -> float:
+    """The time of one call by the clock, until the device has finished."""
+    return _median(partial(_wall_clock, launches, device), _SAMPLES) / len(launches)
 
 
 def host_microseconds(launch: Launch, device: torch.device) -> float:

@@ -4,7 +4,14 @@ import torch
 from torch import Tensor
 
 from ...arguments import BF16, FP8, INT32, UINT8
-from ...ops.minimax_m3 import BLOCK_TOKENS, KEY_WIDTH, NVFP4_CODE_BYTES, NVFP4_TOKEN_BYTES, block_count
+from ...ops.minimax_m3 import (
+    BLOCK_TOKENS,
+    KEY_WIDTH,
+    LOCAL_SCORE,
+    NVFP4_CODE_BYTES,
+    NVFP4_TOKEN_BYTES,
+    block_count,
+)
 from .._workload import Call, K, M, table
 from ._tensors import even_starts, normal, shuffled_pages
 
@@ -60,10 +67,11 @@ def index_topk_decode(requests: int, context: int, heads: int, query_len: int) -
 
 def index_topk_prefill(tokens: int, context: int, heads: int) -> Call:
     scores = _distinct_scores(heads, tokens, block_count(context))
-    ids, positions = _ids_for(scores), torch.arange(context - tokens, context, dtype=INT32)
+    ids, own_block = _ids_for(scores), torch.arange(context - tokens, context, dtype=INT32) // BLOCK_TOKENS
+    scores[:, torch.arange(tokens), own_block] = LOCAL_SCORE
     return Call(
         (scores, ids),
-        {"max_seq_len": context, "num_valid_pages": positions // BLOCK_TOKENS + 1},
+        {"max_seq_len": context, "num_valid_pages": own_block + 1},
         bytes=scores.nbytes * (context - tokens / 2) / context + ids.nbytes,
     )
 
