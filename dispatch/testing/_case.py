@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from .._registry import find_op
-from ..arguments import INT32, INT64
+from ..arguments import FP32, INT32, INT64
 from ._bits import bits
-from ._draw import Draw
+from ._draw import Draw, default_dtype
 from .layouts import Guarded, Layout, allocate_guarded, packed
 
 Arguments = dict[str, Any]
@@ -54,7 +54,8 @@ class Case:
 
     def arguments(self, device: torch.device) -> tuple[Arguments, dict[str, Guarded]]:
         """The call, and the memory round each of its tensors. Every device gets the same values."""
-        arguments = self.build(Draw(zlib.crc32(self.name.encode())))
+        with default_dtype(FP32):  # An engine may have set another.
+            arguments = self.build(Draw(zlib.crc32(self.name.encode())))
         placed = {}
         for parameter in find_op(self.op).parameters:
             name, values = parameter.name, arguments.get(parameter.name)

@@ -1,5 +1,8 @@
 """Seeded values for cases."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
@@ -15,10 +18,10 @@ class Draw:
         self._generator = torch.Generator().manual_seed(seed)
 
     def normal(self, *shape: int, dtype: torch.dtype = FP32, scale: float = 1.0) -> Tensor:
-        return cast_to(torch.randn(shape, generator=self._generator).mul_(scale), dtype)
+        return cast_to(torch.randn(shape, generator=self._generator, dtype=FP32).mul_(scale), dtype)
 
     def uniform(self, low: float, high: float, *shape: int) -> Tensor:
-        return torch.rand(shape, generator=self._generator).mul_(high - low).add_(low)
+        return torch.rand(shape, generator=self._generator, dtype=FP32).mul_(high - low).add_(low)
 
     def integers(self, low: int, high: int, *shape: int, dtype: torch.dtype = INT64) -> Tensor:
         """From `low` up to, but not including, `high`."""
@@ -34,3 +37,13 @@ class Draw:
 def cast_to(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Saturates on the way to FP8."""
     return (values.clamp(-FP8_MAX, FP8_MAX) if dtype == FP8 else values).to(dtype)
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)

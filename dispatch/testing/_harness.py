@@ -14,9 +14,11 @@ from .._declaration import _debugging
 from .._errors import BackendError
 from .._registry import REFERENCE, find_backend
 from .._selection import use
+from ..arguments import BF16
 from ._bits import bits
 from ._case import Case, Skip
 from ._compare import judge
+from ._draw import default_dtype
 from ._streams import on_streams
 from ._tolerance import Outputs
 from ._trial import Trial
@@ -57,7 +59,8 @@ def check_case(case: Case, backend: str, device: torch.device | str = "cpu") -> 
 
     if moved := _moved(expectations, first, trial.run(dispatched)):
         unsteady = _moved(expectations, first, trial.run(launch))
-        raise AssertionError(f"on a second run{'' if unsteady else ', under autocast and TF32'}: {moved}")
+        cause = "" if unsteady else ", under autocast, TF32 and a default dtype of bf16"
+        raise AssertionError(f"on a second run{cause}: {moved}")
     if trial.device.type == "cuda":
         capturable = backend != REFERENCE or case.op not in _REFERENCE_READS_LENGTHS
         for how, outputs in on_streams(trial, launch, case.captured_with, capture=capturable):
@@ -81,7 +84,7 @@ def _ambient_low_precision(device: torch.device) -> Iterator[None]:
     torch.set_float32_matmul_precision("high")
     try:
         castable = torch.amp.is_autocast_available(device.type)
-        with torch.autocast(device.type, torch.bfloat16) if castable else nullcontext():
+        with default_dtype(BF16), torch.autocast(device.type, BF16) if castable else nullcontext():
             yield
     finally:
         torch.set_float32_matmul_precision(precision)

@@ -42,12 +42,12 @@ class MinimaxM3(Loops):
         self.choose(rows, score, topk_idx, max_seq_len)
 
     def index_select_decode(self, q_idx, cache, topk_idx, table, seq_lens, init, local, query_len, longest):
-        score = torch.empty(*topk_idx.shape[:2], blocks_of(longest))
+        score = torch.empty(*topk_idx.shape[:2], blocks_of(longest), dtype=torch.float32)
         self.index_score_decode(q_idx, cache, score, table, seq_lens, init, local, query_len, longest)
         self.choose(decode_rows(len(q_idx), seq_lens, query_len), score, topk_idx, longest)
 
     def index_select_prefill(self, q_idx, cache, topk_idx, table, starts, seq_lens, init, local, _, longest):
-        score = torch.empty(*topk_idx.shape[:2], blocks_of(longest))
+        score = torch.empty(*topk_idx.shape[:2], blocks_of(longest), dtype=torch.float32)
         self.index_score_prefill(q_idx, cache, score, table, starts, seq_lens, init, local)
         self.choose(ragged_rows(starts, seq_lens), score, topk_idx, longest)
 

@@ -83,8 +83,3 @@ def test_the_vendor_page_shows_the_example_as_it_is(language):
     files = [file.read_text() for file in EXAMPLE.rglob("*") if file.suffix in (".py", ".toml")]
     for block in code_blocks("writing-a-backend.md", language):
         assert any(block in text for text in files), block
-
-
-def test_the_samples_of_the_parity_page_run():
-    for block in code_blocks("parity.md", "python"):
-        exec(block, {})

@@ -139,6 +139,7 @@ for query in QUERIES:
         add_score(f"nvfp4-{keys}-{query}-query", keys=keys, query=query, lengths=[300, 129])
 add_score("nvfp4-subnormal-keys-bf16-query", keys="subnormal", query="bf16", lengths=[300, 129])
 add_score("fp8-saturating", cache="fp8", keys="saturating", query_scale=300, lengths=[300, 129])
+add_score("fp8-2-heads", cache="fp8", heads=2, forced=(1, 1), lengths=[700, 0, 129])
 add_score("subnormal-queries", query_scale=2**-8, lengths=[300, 129])
 for cache in "nvfp4", "fp8":
     add_score(f"{cache}-huge-bf16-queries", cache=cache, query="bf16", query_scale=1e9, lengths=[300])
