@@ -2,7 +2,7 @@
 
 A kernel takes its tensors first, each annotated `View` or `AlignedView`. Scalars follow, annotated
 `tl.int32`, `tl.int64` or `tl.float32`, and last its `KernelSettings`. It is compiled for
-the settings, the device, the dtypes and the alignment of each `AlignedView`, and never for a size.
+the settings, the device, the dtypes, the ranks and each `AlignedView`'s alignment, and never for a size.
 """
 
 import dataclasses
@@ -37,7 +37,7 @@ _SCALAR_TYPES = {tl.int32: "i32", tl.int64: "i64", tl.float32: "fp32"}
 
 
 Tensors = Sequence[Any]
-"""A kernel's tensors, each of a fixed rank. Any but the first may be None."""
+"""A kernel's tensors. Any but the first may be None."""
 
 
 class View(NamedTuple):
@@ -125,9 +125,9 @@ class Launcher(Generic[Settings]):
                 views.append(None)
                 variant.append(None)
                 continue
-            view = tensor.data_ptr(), tensor.stride()
+            address, strides = view = tensor.data_ptr(), tensor.stride()
             views.append(view)
-            variant.append((tensor.dtype, _is_aligned(tensor, *view)) if aligned else tensor.dtype)
+            variant += tensor.dtype, len(strides), aligned and _is_aligned(tensor, address, strides)
         key = tuple(variant)
         compiled = self._compiled.get(key)
         if compiled is None:
