@@ -13,6 +13,7 @@ from dispatch.ops import step5
 from ..launch import AlignedView, KernelSettings, Launcher, View, follow_previous_kernel
 from .state import (
     CHANNELS,
+    LARGEST_RING,
     LAST,
     Ring,
     Summaries,
@@ -217,7 +218,9 @@ def _keys(
     keys = _rotate(_weigh_key(own, centre, scale), _weigh_key(other, centre, scale), cos, sin, channel, S)
     tl.store(k.ptr + token * k.strides[0] + channel, keys)
     if update is not None:
-        store_entry(ring, base + wrapped(ring, place + (position & LAST)), keys, logits, active & ~closes)
+        store_entry(
+            ring, base + wrapped(ring, place + (position & LAST).to(tl.int32)), keys, logits, active & ~closes
+        )
         if program * S.keys_at_once < update.tokens:
             store_summary(update.summaries, slot, entries + ((keys, logits),), active & closes)
 
@@ -247,7 +250,7 @@ def _norm_rope(
     pages: tl.int64,
     per_page: tl.int32,
     ring_rows: tl.int64,
-    capacity: tl.int64,
+    capacity: tl.int32,
     S: tl.constexpr,
 ) -> None:
     follow_previous_kernel(S)
@@ -266,11 +269,18 @@ def _norm_rope(
 
 @cache
 def _launcher(
-    groups: int, heads: int, rotated: int, zero_centered: bool, native_rope: bool
+    groups: int, heads: int, rotated: int, zero_centered: bool, native_rope: bool, fused: bool
 ) -> Launcher[Settings]:
     front = triton.next_power_of_2(rotated)
     settings = Settings(
-        groups, heads, rotated, front, zero_centered, native_rope, TUNE.get("keys", 4), TUNE.get("heads", 8)
+        groups,
+        heads,
+        rotated,
+        front,
+        zero_centered,
+        native_rope,
+        TUNE.get("keys", 1 if fused else 4),
+        TUNE.get("heads", 8),
     )
     return Launcher(
         _norm_rope, settings, num_warps=TUNE.get("warps", 4), enable_fp_fusion=False, maxnreg=TUNE.get("regs")
@@ -300,7 +310,9 @@ def indexer_norm_rope(
     out: tuple[Tensor, Tensor, Tensor],
 ) -> None:
     (tokens, heads), (table_rows, rotated) = weights.shape, cos_sin_cache.shape
-    launch = _launcher(num_groups, heads // num_groups, rotated, zero_centered, native_rope)
+    launch = _launcher(
+        num_groups, heads // num_groups, rotated, zero_centered, native_rope, decode_cache is not None
+    )
     programs = -(-tokens // launch.settings.keys_at_once) + -(
         -tokens * heads // launch.settings.heads_at_once
     )
@@ -308,5 +320,10 @@ def indexer_norm_rope(
     state = decode_cache, decode_ring, decode_z, decode_slots, decode_ring_base
     sizes = (0,) * 5
     if decode_cache is not None:
-        sizes = decode_slots.shape[0], *decode_cache.shape[:2], decode_ring.shape[0], decode_ring_capacity
+        sizes = (
+            decode_slots.shape[0],
+            *decode_cache.shape[:2],
+            decode_ring.shape[0],
+            min(decode_ring_capacity, LARGEST_RING),
+        )
     launch((programs, 1, 1), (*inputs, *out, *state), tokens, table_rows, eps, *sizes)

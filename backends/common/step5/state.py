@@ -12,6 +12,8 @@ from ..launch import View
 CHANNELS = tl.constexpr(step5.CHANNELS)
 REGION = tl.constexpr(step5.REGION_TOKENS)
 LAST = tl.constexpr(step5.REGION_TOKENS - 1)
+LARGEST_RING = 2**30
+"""It keeps places within 32 bits. A ring of this capacity would take a TiB."""
 
 
 class Ring(NamedTuple):
@@ -28,7 +30,7 @@ class Summaries(NamedTuple):
 
 @triton.jit
 def ring_place(ring: Ring, position: tl.tensor) -> tl.tensor:
-    place = position % ring.capacity
+    place = (position % ring.capacity).to(tl.int32)
     return tl.where(place < 0, place + ring.capacity, place)
 
 

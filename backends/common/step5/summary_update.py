@@ -16,6 +16,7 @@ from ..launch import AlignedView, KernelSettings, Launcher, View, follow_previou
 from ..ple.search import find_requests, search_rounds
 from .state import (
     CHANNELS,
+    LARGEST_RING,
     LAST,
     REGION,
     Ring,
@@ -40,26 +41,39 @@ class Tokens(NamedTuple):
     z: View
     slots: View
     bases: View
-    rows: Any
 
 
 class Request(NamedTuple):
+    """Its rows, as far as they exist."""
+
     start: Any
     end: Any
-    shift: Any
-    """From a row to its position."""
+    newest: Any
+    """The position of row `end - 1`."""
+    kept_from: Any
+    """The first row that the ring keeps."""
 
 
 @triton.jit
-def _load_request(starts: View, seq_lens: View, request: tl.tensor) -> Request:
-    start = tl.load(starts.ptr + request * starts.strides[0]).to(tl.int64)
+def _load_request(starts: View, seq_lens: View, request: tl.tensor, rows: tl.tensor, ring: Ring) -> Request:
+    start = tl.load(starts.ptr + request * starts.strides[0])
     end = tl.load(starts.ptr + (request + 1) * starts.strides[0]).to(tl.int64)
-    return Request(start, end, tl.load(seq_lens.ptr + request * seq_lens.strides[0]) - end)
+    length = tl.load(seq_lens.ptr + request * seq_lens.strides[0])
+    start, last = _within(start, rows), _within(end, rows)
+    return Request(
+        start, last, length - (end - last) - 1, tl.maximum(_within(end - ring.capacity, rows), start)
+    )
 
 
 @triton.jit
-def _owns(request: Request, tokens: Tokens, row: tl.tensor) -> tl.tensor:
-    return (row >= tl.maximum(request.start, 0)) & (row < tl.minimum(request.end, tokens.rows))
+def _within(row: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(row, 0), rows).to(tl.int32)
+
+
+@triton.jit
+def _region_start(request: Request, row: tl.tensor) -> tl.tensor:
+    """The row that the region round `row` would begin in, were all of it in this call."""
+    return row - (request.newest.to(tl.int32) - (request.end - 1 - row) & LAST)
 
 
 @triton.jit
@@ -86,8 +100,8 @@ def _pool_later_region(
     request: Request, row: tl.tensor, tokens: Tokens, summaries: Summaries, S: tl.constexpr
 ) -> None:
     """Pool the region round `row`, if the request closes it and it is not the first."""
-    first = row - (row + request.shift & LAST)
-    if (first > request.start) & _owns(request, tokens, first) & _owns(request, tokens, first + LAST):
+    first = _region_start(request, row)
+    if (first > request.start) & (first + LAST < request.end):
         slot, _, active = _load_addresses(tokens, first + LAST, True)
         entries = ()
         for member in tl.static_range(REGION):
@@ -97,17 +111,23 @@ def _pool_later_region(
 
 @triton.jit
 def _pool_first_region(
-    request: Request, first: tl.tensor, tokens: Tokens, ring: Ring, summaries: Summaries, S: tl.constexpr
+    first: tl.tensor,
+    start: tl.tensor,
+    place: tl.tensor,
+    tokens: Tokens,
+    ring: Ring,
+    summaries: Summaries,
+    S: tl.constexpr,
 ) -> None:
-    """`first` is the row that the region would begin in, were all of it in this call."""
+    """The region begins in row `first`, and at `place` in the ring, which holds its rows before `start`."""
     slot, base, active = _load_addresses(tokens, first + LAST, True)
-    place = ring_place(ring, first + request.shift)
     entries = ()
-    for member in tl.static_range(REGION):
-        fresh = _owns(request, tokens, first + member)
+    for member in tl.static_range(LAST):
+        fresh = first + member >= start
         key, logits = _load_token(tokens, first + member, fresh, S)
         kept_key, kept_logits = load_entry(ring, base + wrapped(ring, place + member), ~fresh)
         entries += ((tl.where(fresh, key, kept_key), tl.where(fresh, logits, kept_logits)),)
+    entries += (_load_token(tokens, first + LAST, True, S),)
     store_summary(summaries, slot, entries, active)
 
 
@@ -122,18 +142,18 @@ def _update_ring(
     S: tl.constexpr,
 ) -> None:
     """Write every `shares`-th run of 8 ring rows, counted from the request's first region."""
-    first = request.start - (request.start + request.shift & LAST)
-    if (share == 0) & _owns(request, tokens, first + LAST):
-        _pool_first_region(request, first, tokens, ring, summaries, S)
-        tl.debug_barrier()
+    first = _region_start(request, request.start)
     reach = request.end - first
-    place, newest = ring_place(ring, first + request.shift), ring_place(ring, reach - 1)
+    place, newest = ring_place(ring, request.newest - (reach - 1)), (reach - 1) % ring.capacity
+    if (share == 0) & (reach >= REGION):
+        _pool_first_region(first, request.start, place, tokens, ring, summaries, S)
+        tl.debug_barrier()
     for run in range(share * REGION, tl.minimum(reach, ring.capacity), shares * REGION):
         offset = run + tl.arange(0, REGION)[:, None]
         row = request.end - 1 - wrapped(ring, newest - offset + ring.capacity)
-        owned = (offset < ring.capacity) & _owns(request, tokens, row)
-        _, base, active = _load_addresses(tokens, row, owned)
-        key, logits = _load_token(tokens, row, owned, S)
+        kept = (offset < ring.capacity) & (row >= request.kept_from)
+        _, base, active = _load_addresses(tokens, row, kept)
+        key, logits = _load_token(tokens, row, kept, S)
         store_entry(ring, base + wrapped(ring, place + offset), key, logits, active)
 
 
@@ -154,22 +174,20 @@ def _update(
     pages: tl.int64,
     per_page: tl.int32,
     ring_rows: tl.int64,
-    capacity: tl.int64,
+    capacity: tl.int32,
     S: tl.constexpr,
 ) -> None:
     follow_previous_kernel(S)
-    tokens, summaries = Tokens(key, z, slots, ring_base, rows), Summaries(mean, pages, per_page)
-    program = tl.program_id(0)
+    tokens, summaries = Tokens(key, z, slots, ring_base), Summaries(mean, pages, per_page)
+    ring, program = Ring(ring_view, ring_rows, capacity), tl.program_id(0)
     if program < requests * shares:
-        request = _load_request(starts, seq_lens, program % requests)
-        _update_ring(
-            request, program // requests, shares, tokens, Ring(ring_view, ring_rows, capacity), summaries, S
-        )
+        request = _load_request(starts, seq_lens, program % requests, rows, ring)
+        _update_ring(request, program // requests, shares, tokens, ring, summaries, S)
     else:
         # A region that lies wholly in the call has exactly one row that is a multiple of 8.
         row = (program - requests * shares) * REGION
         owner = tl.sum(find_requests(starts, requests, rounds, row[None], None))
-        _pool_later_region(_load_request(starts, seq_lens, owner), row, tokens, summaries, S)
+        _pool_later_region(_load_request(starts, seq_lens, owner, rows, ring), row, tokens, summaries, S)
 
 
 @cache
@@ -195,7 +213,7 @@ def summary_update(
     capacity: int,
 ) -> None:
     rows, requests, region = key.shape[0], query_start_loc.shape[0] - 1, REGION.value
-    shares = min(-(-capacity // region), -(-rows // (2 * max(requests, 1))))
+    shares = min(-(-capacity // region), -(-rows // (TUNE.get("per", 2) * max(requests, 1))))
     _launcher(key.stride(2) == z.stride(2) == 1)(
         (requests and requests * shares + -(-rows // region), 1, 1),
         (key, z, slots, query_start_loc, seq_lens, ring_base, mean, ring),
@@ -205,5 +223,5 @@ def summary_update(
         shares,
         *mean.shape[:2],
         ring.shape[0],
-        capacity,
+        min(capacity, LARGEST_RING),
     )

@@ -1,8 +1,8 @@
 """Counting and listing across a program's threads.
 
-Triton cannot scatter to shared memory, so on NVIDIA cards a few lines of PTX do. Each has a plain twin.
-A tile is `[depth, threads]`, and each thread holds consecutive places.
-Each call site has its own shared memory, so a loop must pass another barrier before it repeats a call.
+Triton cannot scatter to shared memory, and its reductions take three barriers. So on NVIDIA cards a few lines
+of PTX do both. Each helper has a plain twin. A tile is `[depth, threads]`, and each thread holds consecutive
+places. Each call site has its own shared memory, so a loop must pass another barrier before it repeats a call.
 """
 
 import triton
@@ -11,6 +11,8 @@ import triton.language as tl
 from ..ptx import has_ptx
 
 WORD_BITS = tl.constexpr(32)
+_LANES = tl.constexpr(32)
+_WORD_BYTES = tl.constexpr(4)
 
 
 @triton.jit
@@ -22,7 +24,60 @@ def places(DEPTH: tl.constexpr, THREADS: tl.constexpr) -> tl.tensor:
 def sum_before(tile: tl.tensor) -> tl.tensor:
     """For each place, the sum of all earlier ones."""
     own = tl.sum(tile, 0)
-    return (tl.cumsum(own, 0) - own)[None, :] + tl.cumsum(tile, 0) - tile
+    running, _ = running_sum(own)
+    return (running - own)[None, :] + tl.cumsum(tile, 0) - tile
+
+
+@triton.jit
+def count_bits(words: tl.tensor) -> tl.tensor:
+    """Compilers turn this into one instruction."""
+    words = words.to(tl.uint32)
+    words -= words >> 1 & 0x55555555
+    words = (words & 0x33333333) + (words >> 2 & 0x33333333)
+    return (((words + (words >> 4)) & 0x0F0F0F0F) * 0x01010101 >> 24).to(tl.int32)
+
+
+@triton.jit
+def not_below(scores: tl.tensor, floor: tl.tensor) -> tl.tensor:
+    """0.0 or 1.0, in one instruction. A NaN is not below anything."""
+    if has_ptx():
+        return tl.inline_asm_elementwise(
+            "set.geu.f32.f32 $0, $1, $2;", "=f,f,f", [scores, floor], tl.float32, True, pack=1
+        )
+    else:
+        return not_below_plain(scores, floor)
+
+
+@triton.jit
+def not_below_plain(scores: tl.tensor, floor: tl.tensor) -> tl.tensor:
+    return tl.where(scores < floor, 0.0, 1.0)
+
+
+@triton.jit
+def running_sum(values: tl.tensor) -> tl.tuple:
+    """The sum of the values up to each thread's own, and that of all."""
+    if has_ptx():
+        WARPS: tl.constexpr = values.numel // _LANES
+        sums, warp, lane = _shared_words(WARPS), tl.arange(0, WARPS)[:, None], tl.arange(0, _LANES)
+        running = values.reshape(WARPS, _LANES)
+        for level in tl.static_range(5):
+            running = _asm(
+                """{ .reg .pred inside; .reg .b32 earlier; shfl.sync.up.b32 earlier|inside, $1, $2, 0, -1;
+                mov.b32 $0, $1; @inside add.s32 $0, $0, earlier; }""",
+                (running, 1 << level),
+            )
+        _store(sums, warp, running, lane == _LANES - 1)
+        tl.debug_barrier()
+        earlier = tl.where(lane < warp, _load(sums, (lane % WARPS)[None, :].broadcast_to(WARPS, _LANES)), 0)
+        total = tl.sum(tl.where(lane < WARPS, _load(sums, lane % WARPS), 0))
+        return (running + tl.sum(earlier, 1, keep_dims=True)).reshape(values.numel), total
+    else:
+        return running_sum_plain(values)
+
+
+@triton.jit
+def running_sum_plain(values: tl.tensor) -> tl.tuple:
+    return tl.cumsum(values, 0), tl.sum(values)
 
 
 @triton.jit
@@ -30,9 +85,9 @@ def announce(values: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """The one value whose `mask` is set."""
     if has_ptx():
         word = _shared_words(1)
-        _store_shared(word, values, mask)
+        _store(word, 0, values, mask)
         tl.debug_barrier()
-        return _load_shared(word)
+        return _load(word, 0)
     else:
         return announce_plain(values, mask)
 
@@ -46,15 +101,12 @@ def announce_plain(values: tl.tensor, mask: tl.tensor) -> tl.tensor:
 def extremes(lows: tl.tensor, highs: tl.tensor) -> tl.tuple:
     """The least of one tile and the greatest of another."""
     if has_ptx():
-        WARPS: tl.constexpr = lows.shape[1] // 32
-        pairs, warp, lane = _shared_words(2 * WARPS), tl.arange(0, WARPS)[:, None], tl.arange(0, 32)
-        _store_shared(pairs + warp * 8, tl.min(tl.min(lows, 0).reshape(WARPS, 32), 1)[:, None], lane == 0)
-        _store_shared(
-            pairs + warp * 8 + 4, tl.max(tl.max(highs, 0).reshape(WARPS, 32), 1)[:, None], lane == 0
-        )
+        WARPS: tl.constexpr = lows.shape[1] // _LANES
+        pairs, warp, lane = _shared_words(2 * WARPS), tl.arange(0, WARPS)[:, None], tl.arange(0, _LANES)
+        _store(pairs, 2 * warp, tl.min(tl.min(lows, 0).reshape(WARPS, _LANES), 1)[:, None], lane == 0)
+        _store(pairs, 2 * warp + 1, tl.max(tl.max(highs, 0).reshape(WARPS, _LANES), 1)[:, None], lane == 0)
         tl.debug_barrier()
-        pair = pairs + lane % WARPS * 8
-        return tl.min(_load_shared(pair)), tl.max(_load_shared(pair + 4))
+        return tl.min(_load(pairs, lane % WARPS * 2)), tl.max(_load(pairs, lane % WARPS * 2 + 1))
     else:
         return extremes_plain(lows, highs)
 
@@ -65,72 +117,60 @@ def extremes_plain(lows: tl.tensor, highs: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def histogram(bins: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def histogram(bins: tl.tensor) -> tl.tensor:
     """For each place, how many of `bins` name it."""
     if has_ptx():
         counts = _shared_words(bins.numel)
-        own = counts + places(bins.shape[0], bins.shape[1]) * 4
-        _asm("st.shared.b32 [$1], 0;", (own,))
+        own, layer = _own_words(counts, bins.shape[0], bins.shape[1])
+        _store(own, layer, 0, True)
         tl.debug_barrier()
-        _asm(
-            "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p red.shared.add.u32 [$1], 1; }",
-            (counts + bins * 4, mask.to(tl.int32)),
-        )
+        _asm("red.shared.add.u32 [$1], 1;", (counts + bins * _WORD_BYTES,))
         tl.debug_barrier()
-        return _load_shared(own)
+        return _load(own, layer)
     else:
-        return histogram_plain(bins, mask)
+        return histogram_plain(bins)
 
 
 @triton.jit
-def histogram_plain(bins: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    counts = tl.histogram(bins.reshape(bins.numel), bins.numel, mask.reshape(bins.numel))
-    return counts.reshape(bins.shape[1], bins.shape[0]).trans()
+def histogram_plain(bins: tl.tensor) -> tl.tensor:
+    return tl.histogram(bins.reshape(bins.numel), bins.numel).reshape(bins.shape[1], bins.shape[0]).trans()
 
 
 @triton.jit
-def count_bits(words: tl.tensor) -> tl.tensor:
-    """Compilers turn this into one instruction."""
-    words = words.to(tl.uint32)
-    words -= words >> 1 & 0x55555555
-    words = (words & 0x33333333) + (words >> 2 & 0x33333333)
-    return (((words + (words >> 4)) & 0x0F0F0F0F) * 0x01010101 >> 24).to(tl.int32)
+def list_bits(
+    words: tl.tensor, first_numbers: tl.tensor, first_places: tl.tensor, DEPTH: tl.constexpr
+) -> tl.tensor:
+    """A tile with the numbers of the set bits of the threads' words.
 
-
-@triton.jit
-def list_bits(words: tl.tensor, first_places: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    """A tile with the number of each set bit, counted across the threads' words.
-
-    A word's bits go to consecutive places from its `first_places`. Other places are unspecified.
+    A word's bits count from its `first_numbers`, and go to consecutive places from its `first_places`, as far
+    as the tile reaches. Other places are unspecified.
     """
     if has_ptx():
-        THREADS: tl.constexpr = words.shape[0]
-        numbers = _shared_words(THREADS * DEPTH)
+        TILE: tl.constexpr = words.numel * DEPTH
+        numbers = _shared_words(TILE)
         _asm(
             """{
             .reg .b32 word, at, bit; .reg .pred more;
-            mov.b32 word, $1; mov.b32 at, $2;
-            next: setp.ne.b32 more, word, 0; setp.lt.and.u32 more, at, $3, more; @!more bra done;
-            brev.b32 bit, word; bfind.shiftamt.u32 bit, bit; add.u32 bit, bit, $4; st.shared.b32 [at], bit;
+            mov.b32 word, $1; mov.b32 at, $3;
+            next: setp.ne.b32 more, word, 0; setp.lt.and.u32 more, at, $4, more; @!more bra done;
+            brev.b32 bit, word; bfind.shiftamt.u32 bit, bit; add.u32 bit, bit, $2; st.shared.b32 [at], bit;
             add.u32 at, at, 4; sub.u32 bit, word, 1; and.b32 word, word, bit; bra next;
             done: }""",
-            (
-                words,
-                numbers + first_places * 4,
-                numbers + THREADS * DEPTH * 4,
-                tl.arange(0, THREADS) * WORD_BITS,
-            ),
+            (words, first_numbers, numbers + first_places * _WORD_BYTES, numbers + TILE * _WORD_BYTES),
         )
         tl.debug_barrier()
-        return _load_shared(numbers + places(DEPTH, THREADS) * 4)
+        own, layer = _own_words(numbers, DEPTH, words.numel)
+        return _load(own, layer)
     else:
-        return list_bits_plain(words, first_places, DEPTH)
+        return list_bits_plain(words, first_numbers, first_places, DEPTH)
 
 
 @triton.jit
-def list_bits_plain(words: tl.tensor, first_places: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
+def list_bits_plain(
+    words: tl.tensor, first_numbers: tl.tensor, first_places: tl.tensor, DEPTH: tl.constexpr
+) -> tl.tensor:
     """Each place finds its word, then its bit, by bisection."""
-    THREADS: tl.constexpr = words.shape[0]
+    THREADS: tl.constexpr = words.numel
     place = places(DEPTH, THREADS).reshape(THREADS * DEPTH)
     owner = tl.zeros_like(place)
     for level in tl.static_range(9, -1, -1):
@@ -140,7 +180,7 @@ def list_bits_plain(words: tl.tensor, first_places: tl.tensor, DEPTH: tl.constex
     bit = tl.zeros_like(place)
     for level in tl.static_range(4, -1, -1):
         bit += tl.where(count_bits(word & (1 << (bit + (1 << level))) - 1) <= earlier, 1 << level, 0)
-    return (owner * WORD_BITS + bit).reshape(DEPTH, THREADS)
+    return (tl.gather(first_numbers, owner, 0) + bit).reshape(DEPTH, THREADS)
 
 
 @triton.constexpr_function
@@ -155,24 +195,30 @@ def _shared_words(COUNT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_shared(address: tl.tensor) -> tl.tensor:
-    return _asm("ld.shared.b32 $0, [$1];", (address,))
+def _own_words(words: tl.tensor, DEPTH: tl.constexpr, THREADS: tl.constexpr) -> tl.tuple:
+    """A tile's places, as each thread's address and indices from it. Then the assembler merges the accesses."""
+    return words + tl.arange(0, THREADS)[None, :] * (DEPTH * _WORD_BYTES), tl.arange(0, DEPTH)[:, None]
 
 
 @triton.jit
-def _store_shared(address: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+def _load(words: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return _asm("ld.shared.b32 $0, [$1];", (words + index * _WORD_BYTES,))
+
+
+@triton.jit
+def _store(words: tl.tensor, index: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     _asm(
         "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.shared.b32 [$1], $2; }",
-        (address, values, mask.to(tl.int32)),
+        (words + index * _WORD_BYTES, values, tl.cast(mask, tl.int32)),
     )
+
+
+@triton.constexpr_function
+def _registers(operands: int) -> str:
+    return "=r" + ",r" * operands
 
 
 @triton.jit
 def _asm(TEXT: tl.constexpr, operands: tl.tuple) -> tl.tensor:
     """PTX with side effects, on 32-bit operands."""
     return tl.inline_asm_elementwise(TEXT, _registers(len(operands)), operands, tl.int32, False, pack=1)
-
-
-@triton.constexpr_function
-def _registers(operands: int) -> str:
-    return "=r" + ",r" * operands

@@ -16,10 +16,24 @@ from torch import Tensor
 
 from ..launch import KernelSettings, Launcher, View, follow_previous_kernel, multiprocessors
 from ..ptx import prefetch
-from .tally import WORD_BITS, announce, count_bits, extremes, histogram, list_bits, places, sum_before
+from .tally import (
+    WORD_BITS,
+    announce,
+    count_bits,
+    extremes,
+    histogram,
+    list_bits,
+    not_below,
+    places,
+    running_sum,
+    sum_before,
+)
 
 TUNE = {}
 LOWEST = tl.constexpr(-(2**31))
+HIGHEST = tl.constexpr(2**31 - 1)
+SQUARE = tl.constexpr(WORD_BITS.value**2)
+"""The scores that 32 threads mark together. A tile holds no fewer."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +63,9 @@ def _score(key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gather(values: tl.tensor, at: tl.tensor) -> tl.tensor:
+def _gather(values: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Flattened, because Triton would otherwise move the tile between threads."""
-    return tl.load(values + at.reshape(at.numel)).reshape(at.shape)
+    return tl.load(values + at.reshape(at.numel), mask.reshape(at.numel)).reshape(at.shape)
 
 
 @triton.jit
@@ -62,41 +76,50 @@ def _scatter(target: tl.tensor, ranks: tl.tensor, tile: tl.tensor, k: tl.tensor)
 
 @triton.jit
 def _fold(scores: tl.tensor, count: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """A tile of maxima. Neighbours fall in different places, since high scores come in runs."""
-    thread, step = tl.arange(0, S.threads)[None, :], tl.arange(0, WORD_BITS)[:, None] * S.threads
-    maxima = tl.full((S.depth, S.threads), -float("inf"), tl.float32)
-    for start in range(0, count, WORD_BITS * S.threads):
-        span = tl.load(scores + start + thread + step, step < count - start - thread, other=-float("inf"))
-        maxima = tl.maximum(maxima, tl.max(span.reshape(WORD_BITS // S.depth, S.depth, S.threads), 0))
+    """The maxima of a row's tiles, place by place. High scores come in runs, so neighbours must not meet."""
+    TILE: tl.constexpr = S.depth * S.threads
+    thread, layer = tl.arange(0, S.threads)[None, :], tl.arange(0, S.depth)[:, None]
+    tiles, column = tl.arange(0, WORD_BITS // S.depth)[:, None, None] * TILE, layer * S.threads + thread
+    whole = count & -TILE
+    maxima = tl.load(scores + whole + column, column < count - whole, other=-float("inf"))
+    for start in range(0, whole, WORD_BITS * S.threads):
+        if S.early:
+            line = start + (S.threads + tl.arange(0, S.threads)) * WORD_BITS
+            prefetch(scores + line, line < count)
+        # Reading the last whole tile again changes no maximum, and spares a mask on each load.
+        firsts = tl.minimum(start + tiles, whole - TILE).to(tl.uint32)
+        span = tl.load(scores + thread + firsts + layer * S.threads)
+        maxima = tl.maximum(maxima, tl.max(span, 0))
     return maxima
 
 
 @triton.jit
-def _narrow(
-    keys: tl.tensor, live: tl.tensor, low: tl.tensor, high: tl.tensor, k: tl.tensor, slack: tl.tensor
-) -> tl.tuple:
+def _narrow(keys: tl.tensor, low: tl.tensor, high: tl.tensor, k: tl.tensor, slack: tl.tensor) -> tl.tuple:
     """Close `low` and `high` in on the k-th key, until they meet or at most `k + slack` keys reach `low`.
 
-    Also returns how many keys between them are among the k best, and about how many are not.
+    Also returns how many keys between them are among the k best, and a bound on how many are not.
     """
     TILE: tl.constexpr = keys.numel
-    wanted, surplus = k, k * 0 + TILE
+    wanted, surplus = k, TILE
     while (surplus > slack) & (low < high):
-        # The first bin holds the highest keys. A float's exponent gives the length of the span in bits.
+        # Bin 0 holds the highest keys. Keys outside the span, even those above it, fall at its end or later.
         span, drop = (high - low).to(tl.uint32), (high - keys).to(tl.uint32)
         shift = tl.maximum(((span.to(tl.float32) / TILE).to(tl.int32, bitcast=True) >> 23) - 126, 0)
-        counts = histogram((drop >> shift.to(tl.uint32)).to(tl.int32), live & (drop <= span))
-        left = wanted - sum_before(counts)
-        # One bin holds the k-th key. Its number, its surplus and its share of k travel in one word.
-        facts = places(keys.shape[0], keys.shape[1]) << 20 | tl.minimum(counts - left, 1023) << 10 | left - 1
-        found = announce(facts, (left > 0) & (left <= counts))
-        wanted, surplus, skipped = (found & 1023) + 1, found >> 10 & 1023, (found >> 20 & 4095) << shift
+        counts = histogram(tl.minimum(drop >> shift.to(tl.uint32), TILE - 1).to(tl.int32))
+        # The bin of the k-th key sends one word: [its number: 11][its count - 1: 11][keys before the k-th: 10].
+        before = wanted - 1 - sum_before(counts)
+        facts = (places(keys.shape[0], keys.shape[1]) << 21) + (counts - 1) * 1024 + before
+        found = announce(facts, before.to(tl.uint32) < counts.to(tl.uint32))
+        wanted, surplus, skipped = (
+            (found & 1023) + 1,
+            (found >> 10 & 2047) - (found & 1023),
+            (found >> 21 & 2047) << shift,
+        )
         high -= skipped
         low = high - tl.minimum(span - skipped.to(tl.uint32), ((1 << shift) - 1).to(tl.uint32)).to(tl.int32)
         if surplus > TILE // 8:
             # A crowded bin is likely to hold ties or a cluster, which span far less than it does.
-            inside = live & (keys >= low) & (keys <= high)
-            low, high = extremes(tl.where(inside, keys, high), tl.where(inside, keys, low))
+            low, high = extremes(tl.where(keys >= low, keys, high), tl.where(keys <= high, keys, low))
     return low, high, wanted, surplus
 
 
@@ -114,15 +137,25 @@ def _transpose_bits(words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _mark(scores: tl.tensor, count: tl.tensor, floor: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """A word for each thread, with a bit for each of 32 consecutive scores: whether it reaches `floor`."""
-    thread, bit = tl.arange(0, S.threads), tl.arange(0, WORD_BITS)[:, None]
-    first = (thread // WORD_BITS * (WORD_BITS * WORD_BITS) + thread % WORD_BITS)[None, :]
-    span = tl.load(scores + first + bit * WORD_BITS, bit * WORD_BITS < count - first)
-    # A NaN passes, so that the list never holds fewer than k.
-    words = _transpose_bits(tl.sum(tl.where(span < floor, 0, 1 << bit).to(tl.uint32), 0))
-    inside = tl.minimum(tl.maximum(count - thread * WORD_BITS, 0), WORD_BITS)
-    return words & ((tl.full((), 1, tl.int64) << inside) - 1).to(tl.uint32)
+def _mark(
+    scores: tl.tensor, start: tl.tensor, count: tl.tensor, floor: tl.tensor, S: tl.constexpr
+) -> tl.tuple:
+    """For each thread, a word that marks which of 32 consecutive scores reach `floor`, and the first's id.
+
+    A NaN is marked, so that the list never holds fewer than k.
+    """
+    HALF: tl.constexpr = WORD_BITS // 2
+    thread, bit = tl.arange(0, S.threads), tl.arange(0, HALF)[:, None]
+    lane, own = thread % WORD_BITS, start + thread // WORD_BITS * SQUARE
+    # A square that would pass the end moves back, and drops the marks of scores that are not its own.
+    square = tl.minimum(own, count - SQUARE)
+    words = tl.zeros((S.threads,), tl.uint32)
+    for half in tl.static_range(2):
+        marks = not_below(tl.load(scores + (square + lane)[None, :] + (half * HALF + bit) * WORD_BITS), floor)
+        words |= tl.sum(marks * (1 << bit).to(tl.float32), 0).to(tl.uint32) << half * HALF
+    first = square + lane * WORD_BITS
+    dropped = tl.minimum(tl.maximum(own - first, 0), WORD_BITS)
+    return _transpose_bits(words) & (tl.full((), -1, tl.int64) << dropped).to(tl.uint32), first
 
 
 @triton.jit
@@ -142,11 +175,11 @@ def _extend(
     """
     place = places(S.depth, S.threads)
     while (start < count) & (size < ids.numel):
-        words = _mark(scores + start, count - start, _score(floor), S)
+        words, firsts = _mark(scores, start, count, _score(floor), S)
         marks = count_bits(words)
-        ends = size + tl.cumsum(marks, 0)
-        ids = tl.where(place < size, ids, start + list_bits(words, ends - marks, S.depth))
-        size = announce(ends, tl.arange(0, S.threads) == S.threads - 1)
+        running, total = running_sum(marks)
+        ids = tl.where(place < size, ids, list_bits(words, firsts, size + running - marks, S.depth))
+        size += total
         start += WORD_BITS * S.threads
         if size > room:
             size, start = room, announce(ids, place == room - 1) + 1
@@ -162,32 +195,32 @@ def _select(scores: tl.tensor, count: tl.tensor, k: tl.tensor, spare: tl.tensor,
     """
     TILE: tl.constexpr = S.depth * S.threads
     place = places(S.depth, S.threads)
-    if count > TILE:
-        keys = _key(_fold(scores, count, S))
-    else:
-        keys = _key(_gather(scores, tl.minimum(place, count - 1)))
-    low, highest = extremes(keys, keys)
+    keys = _key(_fold(scores, count, S))
+    filled = tl.arange(0, TILE).reshape(keys.shape) < count
+    low, highest = extremes(tl.where(filled, keys, HIGHEST), keys)
     ids, ranks, size, start = place, place, count, count
     room = TILE
     if count > TILE:
-        low, _, _, surplus = _narrow(keys, True, low, highest, k, TILE // 16)
+        low, _, _, surplus = _narrow(keys, low, highest, k, TILE // 16)
         size, start, room = 0, 0, tl.where(surplus > TILE // 16, k, TILE)
     floor, unfinished = low, count > 0
     while unfinished:
         ids, size, start = _extend(ids, size, scores, start, count, floor, room, S)
         live = place < size
-        keys = tl.minimum(tl.maximum(_key(_gather(scores, tl.where(live, ids, 0))), low), highest)
-        low, high, wanted, _ = _narrow(keys, live, low, highest, k, 0)
-        above, tied = live & (keys > high), live & (keys >= low) & (keys <= high)
-        before = sum_before(tl.where(above, 1, tl.where(tied, 1 << 16, 0)))
-        chosen = above | tied & (before >> 16 < wanted)
+        # The bounds hold every key but a NaN's.
+        keys = tl.minimum(tl.maximum(_key(_gather(scores, ids, live)), low), highest)
+        keys = tl.where(live, keys, LOWEST)
+        low, high, wanted, _ = _narrow(keys, low, highest, k, 0)
+        above, reach = keys > high, keys >= low
+        before = sum_before(tl.where(above, 1, tl.where(reach, 1 << 16, 0)))
+        chosen = above | reach & (before >> 16 < wanted)
         ranks = tl.where(chosen, (before & 0xFFFF) + tl.minimum(before >> 16, wanted), k)
         unfinished = (start < count) & (low < highest)
         if unfinished:
             _scatter(spare, ranks, ids, k)
             tl.debug_barrier()
             # A later region loses a tie.
-            ids, size = _gather(spare, tl.minimum(place, k - 1)).to(tl.int32), k
+            ids, size = _gather(spare, place, place < k).to(tl.int32), k
             floor, room = low + 1, TILE
     return ids, keys, ranks
 
@@ -234,9 +267,6 @@ def _topk(
     S: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
-    if S.early:
-        line = tl.arange(0, S.early) * 32
-        prefetch(scores.ptr + row * scores.strides[0] + line, line < width)
     follow_previous_kernel(S)
     region = tl.load(current.ptr + row * current.strides[0])
     count, regions = _candidates(region, width), out.ptr + row * out.strides[0]
@@ -251,7 +281,7 @@ def _topk(
             source, count = listed, parts * k
         ids, _, ranks = _select(source, count, k, regions, S)
         if parts > 1:
-            ids = _gather(listed + most_parts * k, tl.where(ranks < k, ids, 0)).to(tl.int32, bitcast=True)
+            ids = _gather(listed + most_parts * k, ids, ranks < k).to(tl.int32, bitcast=True)
         _scatter(regions, ranks, ids, k)
 
 
