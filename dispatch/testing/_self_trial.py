@@ -16,10 +16,10 @@ from ._trial import Trial
 def mismatch_on_a_case_like(
     call: Mapping[str, Any], op: str, implementation: Implementation, device: torch.device
 ) -> str | None:
-    """Runs on scratch tensors. None if the case passes, or if the implementation takes none."""
+    """Runs on scratch tensors. None if the case passes, or if the op has no cases."""
     with torch.device("cpu"):  # Cases are drawn there, whatever default the caller has set.
         if not (found := _trial_like(call, op, implementation, device)):
-            return None
+            return "it takes none of the small parity cases" if cases_of(op) else None
         name, trial = found
         expectations = trial.tolerance.expectations(trial.answer())
         mismatch = judge(expectations, trial.run(trial.launcher(implementation))).mismatch
@@ -29,11 +29,14 @@ def mismatch_on_a_case_like(
 def _trial_like(
     call: Mapping[str, Any], op: str, implementation: Implementation, device: torch.device
 ) -> tuple[str, Trial] | None:
-    """The first plain small case that the implementation takes, in the call's formats if there is one."""
+    """The first small case that the implementation takes, in the call's formats if there is one.
+
+    It is laid out as the op's first case is: other layouts may span gigabytes.
+    """
     declines: Any = implementation.declines
-    first = None
-    for case in cases_of(op):
-        if case.size is Size.SMALL and case.in_range and not case.layouts:
+    cases, first = cases_of(op), None
+    for case in cases:
+        if case.size is Size.SMALL and case.in_range and case.layouts == cases[0].layouts:
             trial = Trial(op, (), *case.arguments(device))
             if not (declines and declines(*trial.args, **trial.kwargs)):
                 if _formats(trial.arguments) == _formats(call):

@@ -57,7 +57,7 @@ class Runtime:
     """Hands each launch to `card`. `builds` holds all that was compiled, and a module is a place in it."""
 
     def __init__(self, card):
-        self._card, self.builds, self._errors = card, [], []
+        self._card, self.builds, self.launched, self._errors = card, [], None, []
         launch_types = _WORD, *[_WORD] * 6, ctypes.c_int32, _POINTER, ctypes.POINTER(_POINTER)
         self._symbols = {
             "mgpuModuleLoad": ctypes.CFUNCTYPE(_WORD)(lambda: len(self.builds) - 1),
@@ -90,7 +90,8 @@ class Runtime:
 
     def _launch(self, function, x, y, z, threads, _y, _z, lds, stream, parameters):
         try:
-            kernel = self._card.kernel(self.builds[function].ir)
+            self.launched = self.builds[function]
+            kernel = self._card.kernel(self.launched.ir)
             kinds = kernel.module.parameters.kinds
             arguments = [ctypes.string_at(parameters[place], kind.size) for place, kind in enumerate(kinds)]
             self._card.launch(kernel, (x, y, z), threads, arguments, lds, stream)

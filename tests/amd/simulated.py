@@ -1,4 +1,4 @@
-"""Cards on which the amd backend's own host code runs, with CPU tensors, and its kernels in the wave simulator."""
+"""Cards that run the amd backend's own host code on CPU tensors, and its kernels in the wave simulator."""
 
 import contextlib
 import dataclasses
@@ -11,6 +11,7 @@ import torch
 from dispatch_backends import amd
 
 import dispatch
+from dispatch.distributed import Shard
 from tests.amd import wavesim
 
 _COMPUTE_UNITS = 1
@@ -38,13 +39,15 @@ class Card:
 
     @contextlib.contextmanager
     def plugged_in(self, runtime):
-        """Every tensor passes for one of this card's. Kernels may touch those whose address the host takes."""
+        """All tensors pass for this card's. Kernels may touch those whose address the host takes."""
         self.memory = wavesim.GlobalMemory()
         properties = types.SimpleNamespace(
             gcnArchName=f"{self.arch}:sramecc+:xnack-", multi_processor_count=_COMPUTE_UNITS
         )
         with (
             runtime.installed(),
+            mock.patch.object(torch.version, "hip", "simulated"),
+            mock.patch.object(Shard, "__new__", self._shard),
             mock.patch.multiple(
                 torch.Tensor, get_device=lambda _: self.index, data_ptr=lambda t: self._grant(t)
             ),
@@ -85,6 +88,13 @@ class Card:
                 implementation.imported().run(*args, **kwargs)
 
         return dataclasses.replace(implementation, run=run)
+
+    def _shard(self, kind, *fields):
+        """A kernel reaches the scores of other ranks by offsets."""
+        shard = kind._make(fields)
+        for scores in shard.scores:
+            self._grant(scores)
+        return shard
 
     def _grant(self, tensor):
         address = torch._C.TensorBase.data_ptr(tensor)

@@ -130,6 +130,13 @@ def test_the_case_is_one_that_the_implementation_takes(add):
     assert [output.shape[2] for output in kernel.outputs] == [3]
 
 
+def test_an_implementation_that_takes_no_case_is_not_trusted(add):
+    call = arguments(OP)
+    add(Implementation(Kernel(), lambda score, *_, **__: None if score is call["score"] else "another call"))
+    with pytest.warns(DispatchWarning, match="takes none of the small parity cases"):
+        dispatch.op(OP, **call)
+
+
 def test_the_case_has_the_formats_of_the_call(add):
     def score(q_idx, index_cache, *args):
         formats.append((q_idx.dtype, index_cache.dtype))

@@ -1,7 +1,8 @@
 """Compiles and launches FlyDSL kernels.
 
 A kernel takes a `View` of each tensor, or None, then int32 scalars, and last the architecture. It is compiled
-for the device and the dtypes, and never for a size or a stride. Its helpers need `@flyc.jit` to branch or loop.
+for the device and the dtypes, and never for a size or a stride. A function that branches or loops on the
+device needs `@flyc.jit`.
 """
 
 import os

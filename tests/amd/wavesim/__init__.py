@@ -2,7 +2,8 @@
 
 It raises `Fault` on what it has no model of, on a memory access outside the launch's tensors, on an LDS race
 between waves, and on a barrier or a matrix product that only some of its threads reach. It does not check
-code generation, the rounding of matrix products and approximate functions, races between workgroups, or speed.
+code generation, the rounding of matrix products and approximate functions, races between workgroups, or
+speed.
 
     formats       LLVM's types, and number formats
     parser        from IR text to blocks of instructions

@@ -6,11 +6,10 @@ from functools import partial
 import numpy as np
 
 from . import instructions
-from .formats import FP8, LANES, Fault, Type, to_bytes
+from .formats import FP8, GLOBAL, LANES, Fault, Type, to_bytes
 
 _MODELS = {}
 _LANE = np.arange(LANES)
-_GLOBAL = 1
 model_of = partial(instructions.model_of, models=_MODELS)
 
 
@@ -19,6 +18,11 @@ def _models(*names):
 
 
 _models("sched", "s.setprio", "s.waitcnt", "wave.barrier")(instructions.ignore)
+_models("s.setreg")(instructions.ignore)  # Triton sets the mode in which FP8 conversions saturate.
+_models("rsq")(instructions.on_floats(lambda value: value**-0.5))
+_models("rcp")(instructions.on_floats(np.reciprocal))
+_models("sqrt")(instructions.on_floats(np.sqrt))
+_models("exp2")(instructions.on_floats(np.exp2))
 
 
 @_models("s.barrier")
@@ -34,6 +38,11 @@ def _workgroup_id(waves, instruction):
 @_models("workitem.id.x")
 def _thread_id(waves, instruction):
     return waves.thread_id().astype(np.uint32)
+
+
+@_models("implicitarg.ptr")
+def _hidden_arguments(waves, instruction):
+    return np.zeros((1, 1), np.uint64)
 
 
 def _from_lanes(waves, value, sources):
@@ -74,6 +83,25 @@ def _gather(waves, instruction, byte, value):
     return _from_lanes(waves, value, byte // 4 % LANES)
 
 
+@_models("ds.swizzle")
+def _swizzle(waves, instruction, value, pattern):
+    """Within each 32 lanes, the source is `(lane & a | b) ^ c`, for three fields of five bits."""
+    if (pattern := pattern.item()) >> 15:
+        raise Fault(f"no model of the swizzle {pattern:#x}")
+    return _from_lanes(waves, value, _LANE & 32 | ((_LANE & pattern | pattern >> 5) ^ pattern >> 10) & 31)
+
+
+@_models("permlane16.swap", "permlane32.swap")
+def _swap_halves(waves, instruction, first, second, *flags):
+    """The odd runs of 16 or 32 lanes in `first` change places with the even runs in `second`."""
+    run = 16 if "16" in instruction.operation else 32
+    odd, (other_first, other_second) = (
+        _LANE & run > 0,
+        [_from_lanes(waves, v, _LANE ^ run) for v in (first, second)],
+    )
+    return np.stack([np.where(odd, other_second, first), np.where(odd, second, other_first)], 2)
+
+
 def _dpp_sources(control):
     """A source outside the wave, or for most controls outside the row of 16, is -1."""
     row, place, count = _LANE & ~15, _LANE & 15, control & 15
@@ -111,7 +139,7 @@ def _permute_bytes(waves, instruction, high, low, selector):
     picked = (pool[..., None] >> selectors * 8).astype(np.uint8)
     if (selectors > 7).any():
         signs = (pool[..., None] >> (selectors % 4 * 16 + 15) & 1).astype(np.uint8) * 255
-        picked = np.select([selectors < 8, selectors < 12, selectors == 12], [picked, signs, 0], 255)
+        picked = np.select([selectors < 8, selectors < 12, selectors == 12], [picked, signs, 0 * signs], 255)
     return instruction.kind.from_bytes(picked)
 
 
@@ -122,18 +150,36 @@ def _make_buffer(waves, instruction, address, stride, size, flags):
     return np.stack([_uniform(waves, address), _uniform(waves, size).astype(np.uint32)], 2)
 
 
-@_models("raw.ptr.buffer.load")
-def _buffer_load(waves, instruction, buffer, offset, base, cache_policy):
-    """Out of range, a load gives 0. AMD's manuals differ on whether `base` counts, so that must not matter."""
-    address, size, kind = buffer[..., 0], buffer[..., 1], instruction.kind
+def _in_buffer(waves, kind, buffer, offset, base):
+    """The addresses, and the lanes that are in range. Whether `base` counts in the check must not matter."""
+    address, size = buffer[..., 0], buffer[..., 1]
     inside, whole = offset < size, offset.astype(np.uint64) + base + kind.size <= size
     if (waves.active & inside & ~whole).any():
-        raise Fault("a load crosses the end of its buffer")
-    return waves.load(_GLOBAL, address + offset + base, kind, inside)
+        raise Fault("an access crosses the end of its buffer")
+    return address + offset + base, inside
 
 
-def _matrix(waves, operand, element, side):
-    """[waves, side, K]. Lane l holds row `l % side`, and run `l // side` of K."""
+@_models("raw.ptr.buffer.load")
+def _buffer_load(waves, instruction, buffer, offset, base, cache_policy):
+    addresses, inside = _in_buffer(waves, instruction.kind, buffer, offset, base)
+    return waves.load(GLOBAL, addresses, instruction.kind, inside)
+
+
+@_models("raw.ptr.buffer.store")
+def _buffer_store(waves, instruction, value, buffer, offset, base, cache_policy):
+    addresses, inside = _in_buffer(waves, instruction.kinds[0], buffer, offset, base)
+    waves.store(GLOBAL, addresses, value, inside)
+
+
+@_models("cvt.scalef32.pk.f32.fp8", "cvt.scalef32.pk.f16.fp8", "cvt.scalef32.pk.bf16.fp8")
+def _widen_fp8(waves, instruction, word, scale, upper):
+    if (scale != 1).any():
+        raise Fault("no model of a scaled conversion")
+    return instruction.kind.rounded(FP8[waves.arch][to_bytes(word >> 16 * upper.item())[..., :2]])
+
+
+def _matrices(waves, operand, element, side):
+    """[waves, blocks, side, K]. Lane l has row `l % side`, of run `l // side` of K, or of that block."""
     data = to_bytes(waves.spread(operand))
     if element in ("fp8", "f8f6f4"):
         numbers = FP8[waves.arch][data]
@@ -141,18 +187,24 @@ def _matrix(waves, operand, element, side):
         kind = Type({"f16": "half", "bf16": "bfloat", "f32": "float"}[element], (-1,))
         numbers = kind.numbers(kind.from_bytes(data))
     runs = numbers.reshape(len(data), LANES // side, side, -1).astype(np.float64)
-    return runs.swapaxes(1, 2).reshape(len(data), side, -1)
+    return runs if side == 4 else runs.swapaxes(1, 2).reshape(len(data), 1, side, -1)
 
 
 @_models("mfma")
 def _matrix_product(waves, instruction, first, second, sums, *modifiers):
-    """Register r of lane l is column `l % side` of row `8 * (r // 4) + 4 * (l // side) + r % 4`."""
-    shape = re.search(r"\.f32\.(16|32)x\1x\d+\.?(fp8(?=\.fp8)|f8f6f4|b?f16|f32)", instruction.operation)
-    if not shape or any(modifier.any() for modifier in modifiers):
+    """Register r of lane l is column `l % side` of row `8 * (r // 4) + 4 * (l // side) + r % 4`.
+
+    The rows of the blocks follow each other. `cbsz` and `abid` give one block of `first` to several products.
+    """
+    shape = re.search(r"\.f32\.(4|16|32)x\1x\d+\.?(fp8(?=\.fp8)|f8f6f4|b?f16|f32)", instruction.operation)
+    cbsz, abid, *others = (modifier.max() for modifier in modifiers)
+    if not shape or any(others) or (shape[1] != "4" and (cbsz or abid)):
         raise Fault("no model of this matrix product")
     if not waves.active.all():
         raise Fault("only some lanes of a wave reach this matrix product")
     side, register = int(shape[1]), np.arange(sums.shape[2])
-    product = _matrix(waves, first, shape[2], side) @ _matrix(waves, second, shape[2], side).swapaxes(1, 2)
+    left, right = (_matrices(waves, operand, shape[2], side) for operand in (first, second))
+    left = left[:, (np.arange(left.shape[1]) >> cbsz << cbsz) + abid]
+    product = (left @ right.swapaxes(2, 3)).reshape(len(left), -1, side)
     rows = register // 4 * 8 + register % 4 + (_LANE // side * 4)[:, None]
     return (product[:, rows, (_LANE % side)[:, None]] + sums).astype(np.float32)

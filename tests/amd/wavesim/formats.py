@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 LANES = 64
-LDS = 3
-"""Its address space."""
+GLOBAL, LDS, CONSTANT = 1, 3, 4
+"""Address spaces."""
 
 _DTYPES = {
     "i1": np.bool_,

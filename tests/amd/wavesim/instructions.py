@@ -4,7 +4,7 @@ import operator
 
 import numpy as np
 
-from .formats import Fault, per_lane, signed, to_bytes
+from .formats import LDS, Fault, per_lane, signed, to_bytes
 
 MODELS = {}
 
@@ -70,6 +70,7 @@ _BITS = {
     "icmp.ne": operator.ne,
     "llvm.umin": np.minimum,
     "llvm.umax": np.maximum,
+    "llvm.usub.sat": lambda first, second: first - np.minimum(first, second),
     "llvm.ctpop": lambda value: np.bitwise_count(value).astype(value.dtype),
     "llvm.cttz": lambda value, _: np.bitwise_count(~value & value - 1).astype(value.dtype),
     "llvm.ctlz": lambda value, _: (8 * value.itemsize - _bit_length(value)).astype(value.dtype),
@@ -94,6 +95,12 @@ _FLOATS = {
     "llvm.fabs": np.abs,
     "llvm.maxnum": np.fmax,
     "llvm.minnum": np.fmin,
+    "llvm.maximum": np.maximum,
+    "llvm.minimum": np.minimum,
+    "llvm.ceil": np.ceil,
+    "llvm.exp2": np.exp2,
+    "llvm.sqrt": np.sqrt,
+    "llvm.fma": lambda first, second, addend: first * second + addend,
 }
 for _name, _order in (_ORDERS | {"ne": lambda first, second: (first < second) | (first > second)}).items():
     _FLOATS[f"fcmp.o{_name}"] = _order
@@ -117,9 +124,25 @@ def _to_float(waves, instruction, value):
     return instruction.kind.rounded(signed(value) if instruction.operation == "sitofp" else value)
 
 
+@models("fptosi")
+def _to_integer(waves, instruction, value):
+    return instruction.kinds[0].numbers(value).astype(np.int64).astype(instruction.kind.dtype)
+
+
+@models("llvm.is.fpclass")
+def _is_of_class(waves, instruction, value, classes):
+    """Bits 0 and 1 are NaNs. Then come -inf, normal, subnormal and zero, and the positive ones in reverse."""
+    size = np.abs(number := instruction.kinds[0].numbers(value))
+    step = np.select([size == 0, size < np.finfo(size.dtype).tiny, size < np.inf], [0, 1, 2], 3)
+    bit = np.select([np.isnan(size), np.signbit(number)], [1, 5 - step], 6 + step)
+    return classes.item() >> bit & 1 == 1
+
+
 @models("bitcast")
 def _reinterpret(waves, instruction, value):
-    return instruction.kind.from_bytes(to_bytes(value))
+    data = np.packbits(value, 2, bitorder="little") if value.dtype == bool else to_bytes(value)
+    kind = instruction.kind
+    return kind.from_bytes(np.unpackbits(data, 2, bitorder="little") if kind.scalar == "i1" else data)
 
 
 @models("extractelement", "extractvalue")
@@ -134,7 +157,7 @@ def _insert(waves, instruction, vector, element, place):
 
 @models("shufflevector")
 def _shuffle(waves, instruction, first, second, places):
-    return np.concatenate(np.broadcast_arrays(first, second), 2).take(places[0, 0], 2, mode="wrap")
+    return np.concatenate(np.broadcast_arrays(first, second), 2)[..., places[0, 0] % (2 * first.shape[2])]
 
 
 @models("getelementptr")
@@ -150,6 +173,13 @@ def _load(waves, instruction, pointer):
 @models("store")
 def _store(waves, instruction, value, pointer):
     waves.store(instruction.kinds[1].space, pointer, value)
+
+
+@models("atomicrmw.add")
+def _atomic_add(waves, instruction, pointer, value):
+    if instruction.kinds[0].space != LDS:
+        raise Fault("no model of atomics in global memory")
+    return waves.add_in_lds(pointer, value)
 
 
 @models("fence", "llvm.assume")

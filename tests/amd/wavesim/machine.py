@@ -1,6 +1,7 @@
-"""Runs a launch. Each step takes the earliest block at which any lane waits, for all the waves that are there.
+"""Runs a launch.
 
-Blocks are ordered so that this brings diverged lanes together again where the hardware does.
+Each step takes the earliest block at which any lane waits, for all the waves that are there. Blocks are
+ordered so that this brings diverged lanes together again where the hardware does.
 """
 
 import math
@@ -10,13 +11,14 @@ import networkx
 import numpy as np
 
 from . import amdgcn
-from .formats import LANES, LDS, Fault, per_lane, to_bytes
+from .formats import CONSTANT, LANES, LDS, Fault, per_lane, to_bytes
 from .instructions import model_of
-from .memory import Lds
+from .memory import HiddenArguments, Lds
 from .parser import Instruction, Module
 
 _LDS_BYTES = {"gfx942": 64 * 1024, "gfx950": 160 * 1024}
 _WAVES_AT_ONCE = 256
+_MOST_STEPS = 200_000
 
 
 @dataclass
@@ -62,10 +64,13 @@ class Waves:
         )
         self._lds, self._registers = Lds(len(groups), lds), {}
         self._waiting_at = np.zeros((len(groups) * self._waves_each, LANES), np.int32)
+        self._hidden_arguments = HiddenArguments(grid)
         self._running = self.active = None
 
     def run(self):
-        while (place := self._waiting_at.min()) < len(self._blocks):
+        for _ in range(_MOST_STEPS):
+            if (place := self._waiting_at.min()) == len(self._blocks):
+                return
             here, block = self._waiting_at == place, self._blocks[place]
             if isinstance(block, int):
                 self._waiting_at[here] = block
@@ -73,6 +78,7 @@ class Waves:
                 self._running = np.flatnonzero(here.any(1))
                 self.active = here[self._running]
                 self._run_block(block)
+        raise Fault("the kernel does not end")
 
     def workgroup_id(self, axis):
         return np.unravel_index(self._groups[self._running // self._waves_each], self.grid, "F")[axis][
@@ -97,6 +103,12 @@ class Waves:
         target, whose = self._memory_of(space, lanes)
         target.write(*whose, self.spread(addresses)[lanes], self.spread(to_bytes(value))[lanes])
 
+    def add_in_lds(self, addresses, value):
+        lanes, before = self.active, np.zeros(self.active.shape, value.dtype)
+        lds, whose = self._memory_of(LDS, lanes)
+        before[lanes] = lds.add(*whose, self.spread(addresses)[lanes], self.spread(value)[lanes])
+        return before
+
     def barrier(self):
         groups = np.unique(self._running // self._waves_each)
         elsewhere = (self._waiting_at < len(self._blocks)).any(1)
@@ -107,7 +119,7 @@ class Waves:
 
     def _memory_of(self, space, lanes):
         if space != LDS:
-            return self.memory, ()
+            return self._hidden_arguments if space == CONSTANT else self.memory, ()
         return self._lds, np.divmod(self._running[lanes.nonzero()[0]], self._waves_each)
 
     def _run_block(self, block):

@@ -1,5 +1,6 @@
 """Global memory and LDS. Each access gives the addresses of the lanes that take part, as a flat array."""
 
+import collections
 import ctypes
 
 import numpy as np
@@ -14,7 +15,8 @@ class GlobalMemory:
 
     def __init__(self):
         self._ranges = set()
-        self.bytes_read = 0
+        self.bytes_read = collections.Counter()
+        """By the address of the tensor."""
 
     def grant(self, address, size):
         self._ranges.add((address, size))
@@ -23,7 +25,7 @@ class GlobalMemory:
         data = np.empty((len(addresses), size), np.uint8)
         for lanes, window, offsets in self._located(addresses, size, "read"):
             data[lanes] = window[offsets]
-        self.bytes_read += data.size
+            self.bytes_read[window.ctypes.data] += len(offsets) * size
         return data
 
     def write(self, addresses, data):
@@ -31,7 +33,7 @@ class GlobalMemory:
             window[offsets] = data[lanes]
 
     def _located(self, addresses, size, access):
-        """For each tensor: the lanes that are inside it, its every run of `size` bytes, and which they want."""
+        """For each tensor: the lanes inside it, its every run of `size` bytes, and the runs they want."""
         outside = np.ones(len(addresses), bool)
         for start, length in self._ranges:
             lanes = outside & (addresses >= start) & (addresses + size <= start + length)
@@ -42,6 +44,16 @@ class GlobalMemory:
                 yield lanes, window, addresses[lanes] - start
         if outside.any():
             raise Fault(f"a {access} of {size} bytes at {addresses[outside][0]:#x} is outside every tensor")
+
+
+class HiddenArguments:
+    """What the runtime appends to a kernel's arguments. Only the grid, which comes first, has a model."""
+
+    def __init__(self, grid):
+        self._bytes = np.array(grid, np.uint32).view(np.uint8)
+
+    def read(self, addresses, size):
+        return self._bytes[addresses.astype(np.int64)[:, None] + np.arange(size)]
 
 
 class Lds:
@@ -59,6 +71,17 @@ class Lds:
         self._bytes.put(
             self._visit(groups, waves, addresses, data.shape[1], self._writers, self._readers), data
         )
+
+    def add(self, groups, waves, addresses, values):
+        """Atomic, in the order of the lanes. Returns what each found there."""
+        cells = self._visit(groups, waves, addresses, values.itemsize, self._writers, self._readers)
+        words, places = self._bytes.reshape(-1).view(values.dtype), cells[:, 0] // values.itemsize
+        order = places.argsort(kind="stable")
+        earlier = values[order].cumsum(dtype=values.dtype) - values[order]
+        before = words[places]
+        before[order] += earlier - earlier[places[order].searchsorted(places[order])]
+        np.add.at(words, places, values)
+        return before
 
     def barrier(self, groups):
         self._writers[groups] = self._readers[groups] = _NOBODY

@@ -14,7 +14,7 @@ _HINTS = re.compile(
     r";.*|, ![\w.]+ !\d+|,? align \d+| #\d+"
     r"|\b(?:range|captures|dereferenceable\w*|nofpclass|syncscope)\([^)]*\)"
     r"|(?<![\w.%@])(?:tail|nuw|nsw|nusw|exact|disjoint|nneg|samesign|inbounds|volatile|noundef|nonnull|inreg"
-    r"|noalias|readonly|writeonly|readnone|sideeffect|contract|afn|arcp|nnan|ninf|nsz|reassoc|fast)(?![\w.])"
+    r"|monotonic|noalias|readonly|writeonly|readnone|sideeffect|contract|afn|arcp|nnan|ninf|nsz|reassoc|fast)(?![\w.])"
 )
 _TOKEN = re.compile(r'"[^"]*"|[-+%@\w.]+|\S')
 _LDS_ARRAY = re.compile(r"^(@\S+) = .*addrspace\(3\) global \[(\d+) x i8\]", re.MULTILINE)
@@ -62,7 +62,7 @@ class Module:
         self._accept("=")
         opcode = tokens.popleft()
         instruction = Instruction(line, result, opcode)
-        if opcode in ("icmp", "fcmp"):
+        if opcode in ("icmp", "fcmp", "atomicrmw"):
             instruction.operation += f".{tokens.popleft()}"
         elif opcode in ("load", "getelementptr", "call", "phi"):
             instruction.kind = self._type()
