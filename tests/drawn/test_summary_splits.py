@@ -50,9 +50,9 @@ class Engine:
         call = self.model | {name: self.model[name][rows] for name in ("query", "key", "weights")}
         call["positions"] = position
         if step == DECODE:
-            state = dict(cache=self.mean, ring=self.ring, z=self.z[rows], slots=slots, ring_base=bases)
-            fused = {f"decode_{name}": value for name, value in state.items()}
-            dispatch.op("indexer_norm_rope", **call, **fused, decode_ring_capacity=self.capacity)
+            call |= {"decode_cache": self.mean, "decode_ring": self.ring, "decode_z": self.z[rows]}
+            call |= {"decode_slots": slots, "decode_ring_base": bases}
+            dispatch.op("indexer_norm_rope", **call, decode_ring_capacity=self.capacity)
         else:
             _, key, _ = dispatch.op("indexer_norm_rope", **call)
             batch = starts_of(counts).to(self.device), torch.tensor(ends, device=self.device)

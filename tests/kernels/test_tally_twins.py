@@ -8,7 +8,6 @@ if not (torch.cuda.is_available() and torch.version.cuda):
 
 import triton
 import triton.language as tl
-
 from dispatch_backends.common.step5 import tally
 
 
@@ -39,7 +38,7 @@ def _apply_both(values, out, DEPTH: tl.constexpr, THREADS: tl.constexpr):
             tl.store(out + (twin * len(results) + index) * TILE + place, results[index])
 
 
-@pytest.mark.parametrize(("depth", "threads"), [(4, 256), (4, 512)])
+@pytest.mark.parametrize(("depth", "threads"), [(4, 256), (8, 256)])
 def test_ptx_and_plain_twins_agree(depth, threads):
     generator = torch.Generator().manual_seed(0)
     draws = torch.randint(-(2**31), 2**31, (5, depth * threads), generator=generator).int().cuda()

@@ -25,7 +25,6 @@ from .state import (
 )
 
 SCORED_HEADS = tl.constexpr(step5.SCORED_HEADS)
-TUNE = {}
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ def _channels(ROWS: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _partner(channel: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """The channel that this one is rotated with. Reading it again is cheaper than moving it between threads."""
+    """The channel that this one is rotated with. Reading it again beats moving it between threads."""
     HALF: tl.constexpr = S.rotated // 2
     return channel + tl.where(channel < HALF, HALF, -HALF)
 
@@ -222,7 +221,8 @@ def _keys(
             ring, base + wrapped(ring, place + (position & LAST).to(tl.int32)), keys, logits, active & ~closes
         )
         if program * S.keys_at_once < update.tokens:
-            store_summary(update.summaries, slot, entries + ((keys, logits),), active & closes)
+            entries += ((keys, logits),)
+            store_summary(update.summaries, slot, entries, active & closes)
 
 
 @triton.jit
@@ -271,20 +271,11 @@ def _norm_rope(
 def _launcher(
     groups: int, heads: int, rotated: int, zero_centered: bool, native_rope: bool, fused: bool
 ) -> Launcher[Settings]:
-    front = triton.next_power_of_2(rotated)
-    settings = Settings(
-        groups,
-        heads,
-        rotated,
-        front,
-        zero_centered,
-        native_rope,
-        TUNE.get("keys", 1 if fused else 4),
-        TUNE.get("heads", 8),
-    )
-    return Launcher(
-        _norm_rope, settings, num_warps=TUNE.get("warps", 4), enable_fp_fusion=False, maxnreg=TUNE.get("regs")
-    )
+    # Pooling is long work for one warp, so a key that may need it gets all four.
+    keys_at_once, heads_at_once = (1, 16) if fused else (4, 8)
+    shape = groups, heads, rotated, triton.next_power_of_2(rotated)
+    settings = Settings(*shape, zero_centered, native_rope, keys_at_once, heads_at_once)
+    return Launcher(_norm_rope, settings, num_warps=4, enable_fp_fusion=False)
 
 
 def indexer_norm_rope(

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import AlignedView, KernelSettings, Launcher, View, follow_previous_kernel
-from ..ple.search import find_requests, search_rounds
+from ..search import find_requests, search_rounds
 from .state import (
     CHANNELS,
     LARGEST_RING,
@@ -197,6 +197,7 @@ def _launcher(adjacent_channels: bool) -> Launcher[Settings]:
         Settings(adjacent_channels),
         num_warps=TUNE.get("warps", 4),
         num_stages=1,
+        maxnreg=TUNE.get("regs"),
         enable_fp_fusion=False,
     )
 
@@ -213,7 +214,7 @@ def summary_update(
     capacity: int,
 ) -> None:
     rows, requests, region = key.shape[0], query_start_loc.shape[0] - 1, REGION.value
-    shares = min(-(-capacity // region), -(-rows // (TUNE.get("per", 2) * max(requests, 1))))
+    shares = min(-(-capacity // region), -(-rows // (2 * max(requests, 1))))
     _launcher(key.stride(2) == z.stride(2) == 1)(
         (requests and requests * shares + -(-rows // region), 1, 1),
         (key, z, slots, query_start_loc, seq_lens, ring_base, mean, ring),

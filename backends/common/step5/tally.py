@@ -2,7 +2,7 @@
 
 Triton cannot scatter to shared memory, and its reductions take three barriers. So on NVIDIA cards a few lines
 of PTX do both. Each helper has a plain twin. A tile is `[depth, threads]`, and each thread holds consecutive
-places. Each call site has its own shared memory, so a loop must pass another barrier before it repeats a call.
+places. Each call site has its own shared memory, so a loop must pass another barrier between two calls.
 """
 
 import triton
@@ -196,7 +196,7 @@ def _shared_words(COUNT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _own_words(words: tl.tensor, DEPTH: tl.constexpr, THREADS: tl.constexpr) -> tl.tuple:
-    """A tile's places, as each thread's address and indices from it. Then the assembler merges the accesses."""
+    """A tile's places, as each thread's address and indices from it, so that its accesses merge."""
     return words + tl.arange(0, THREADS)[None, :] * (DEPTH * _WORD_BYTES), tl.arange(0, DEPTH)[:, None]
 
 

@@ -19,7 +19,7 @@ class State(NamedTuple):
 
 
 def logits(draw: Draw, rows: int, spread: float) -> Tensor:
-    """Channels lie up to `spread` apart. From about 46 on, the lowest meet the floor of the pooling's divisor."""
+    """Channels lie up to `spread` apart. From about 46 on, the pooling's divisor meets its floor."""
     return draw.normal(rows, CHANNELS, scale=2) + torch.linspace(0, spread, CHANNELS)
 
 

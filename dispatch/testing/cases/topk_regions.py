@@ -34,7 +34,7 @@ def select(
 
 add = case_table({"topk_regions": select})
 RAGGED = [1500, 0, 300, -1]
-LENGTHS = [600, 1024, 1025, 3000, 8193, 16383, 24577, 40000]
+LENGTHS = [600, 1024, 1025, 3000, 8193, 16383, 32768, 32769, 50001]
 
 for name in PATTERNS:
     add(name, pattern=name, current=[700, 3000])
@@ -45,8 +45,8 @@ for k in 1, 3, 100, 511, 513, 1024:
     add(f"k{k}-long", topk=k, current=scattered(19, 70000, 900), pattern="mixed", size=Size.PRODUCTION)
 add("round-powers-of-two", current=[n + step for n in (1024, 8192) for step in (-1, 0, 1)])
 add("list-overflows", pattern="strided-peaks", current=[600, 9000])
-add("long-row-among-short", current=[26000, 700, 0], width=131072, topk=64)
-add("long-row-of-ties", pattern="mostly-zero", current=[25000], topk=1024)
+add("long-row-among-short", current=[33000, 700, 0], width=131072, topk=64)
+add("long-row-of-ties", pattern="mostly-zero", current=[33000], topk=1024)
 add("fewer-columns-than-k", current=[40, 7, 0, -1], width=40)
 add("one-column", current=[1, 0])
 add("no-columns", current=[0, -1], width=0)
