@@ -207,7 +207,7 @@ def _keys(
     if update is not None:
         ring, active, closes = update.ring, (slot >= 0) & (base >= 0), position & LAST == LAST
         place = ring_place(ring, position & ~LAST)
-        entries = ()
+        entries: tl.tuple = ()
         for member in tl.static_range(LAST):
             entries += (load_entry(ring, base + wrapped(ring, place + member), active & closes),)
 
@@ -217,11 +217,10 @@ def _keys(
     keys = _rotate(_weigh_key(own, centre, scale), _weigh_key(other, centre, scale), cos, sin, channel, S)
     tl.store(k.ptr + token * k.strides[0] + channel, keys)
     if update is not None:
-        store_entry(
-            ring, base + wrapped(ring, place + (position & LAST).to(tl.int32)), keys, logits, active & ~closes
-        )
+        own_row = base + wrapped(ring, place + (position & LAST).to(tl.int32))
+        store_entry(ring, own_row, keys, logits, active & ~closes)
+        entries += ((keys, logits),)
         if program * S.keys_at_once < update.tokens:
-            entries += ((keys, logits),)
             store_summary(update.summaries, slot, entries, active & closes)
 
 
@@ -309,7 +308,7 @@ def indexer_norm_rope(
     )
     inputs = query, key, weights, q_weight, k_weight, k_bias, cos_sin_cache, positions
     state = decode_cache, decode_ring, decode_z, decode_slots, decode_ring_base
-    sizes = (0,) * 5
+    sizes: tuple[int, ...] = (0,) * 5
     if decode_cache is not None:
         sizes = (
             decode_slots.shape[0],

@@ -103,7 +103,7 @@ def _pool_later_region(
     first = _region_start(request, row)
     if (first > request.start) & (first + LAST < request.end):
         slot, _, active = _load_addresses(tokens, first + LAST, True)
-        entries = ()
+        entries: tl.tuple = ()
         for member in tl.static_range(REGION):
             entries += (_load_token(tokens, first + member, True, S),)
         store_summary(summaries, slot, entries, active)
@@ -121,7 +121,7 @@ def _pool_first_region(
 ) -> None:
     """The region begins in row `first`, and at `place` in the ring, which holds its rows before `start`."""
     slot, base, active = _load_addresses(tokens, first + LAST, True)
-    entries = ()
+    entries: tl.tuple = ()
     for member in tl.static_range(LAST):
         fresh = first + member >= start
         key, logits = _load_token(tokens, first + member, fresh, S)
