@@ -10,7 +10,8 @@ from dispatch.ops.ple import Mode
 
 from ..launch import AlignedView, View, follow_previous_kernel
 from .rows import Channels, Row, TokenMap, load_row, program_share
-from .walk import Batch, Outputs, Token, describe, launch_walk, walk
+from .walk import Batch, Outputs, Token, walk
+from .walk_launch import describe, launch_walk
 
 
 class Source(NamedTuple):

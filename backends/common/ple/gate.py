@@ -9,8 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import AlignedView, Launcher, View, follow_previous_kernel
-from .ptx import narrow, widen
-from .rows import TUNE, Channels, Row, RowSettings, load_row, program_share, store_row
+from .ptx import narrow, start_loads, widen
+from .rows import Channels, Row, RowSettings, load_row, prefetch_run, program_share, store_row
+
+_FEW_PROGRAMS = tl.constexpr(512)
+_CHANNELS_PER_THREAD = 24
+"""At most. Fewer spend more of the time on exchanges between warps, and more leave too few warps."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,25 @@ def load_operands(
 
 
 @triton.jit
+def prefetch_stream(
+    key: View,
+    value: View,
+    hidden: View,
+    weights: tl.tuple,
+    token: tl.tensor,
+    stream: Channels,
+    S: tl.constexpr,
+) -> None:
+    """For use while the previous kernel runs. It pays only if the batch is too small to fill the card."""
+    small = tl.num_programs(0) <= _FEW_PROGRAMS
+    prefetch_run(key.ptr + token * key.strides[0] + stream.first, S.width, small)
+    prefetch_run(hidden.ptr + token * hidden.strides[0] + stream.first, S.width, small)
+    prefetch_run(value.ptr + token * value.strides[0], S.width, small)
+    for which in tl.static_range(len(weights)):
+        prefetch_run(weights[which].ptr + stream.first, S.width, token == 0)
+
+
+@triton.jit
 def _terms(x: tl.tensor, stream: Channels) -> tl.tensor:
     """For a sum over the stream. Adding -0 changes nothing, so the compiler can leave it out."""
     return tl.where(stream.mask, x, tl.full((), -(2**31), tl.int32).to(tl.float32, bitcast=True))
@@ -71,7 +94,8 @@ def _inverse_rms(squares: tl.tensor, eps: tl.tensor, S: tl.constexpr) -> tl.tens
 
 @triton.jit
 def _norm(x: tl.tensor, inverse_rms: tl.tensor, weight: tl.tensor) -> tl.tensor:
-    return narrow(widen(x) * inverse_rms * (1 + widen(weight)), x.dtype)
+    unit = widen(x) * inverse_rms
+    return narrow(tl.fma(unit, widen(weight), unit), x.dtype)
 
 
 @triton.jit
@@ -118,9 +142,11 @@ def _gate(
 ) -> None:
     token, stream = program_share(S.stream_block, S.stream_vector, S)
     row = Row(token, True)
+    prefetch_stream(key, value, hidden, (key_weight, query_weight, conv_weight), token, stream, S)
     follow_previous_kernel(S)
     operands = load_operands(key, value, hidden, key_weight, query_weight, row, stream)
     weight = load_weight(conv_weight, stream)
+    start_loads()
     results = apply_scales(find_scales(operands, stream, eps, S), operands.value, weight)
     store_row(gated, row, stream, results[0])
     store_row(normed, row, stream, results[1])
@@ -130,11 +156,8 @@ def _gate(
 def stream_launcher(kernel: Any, channels: int, width: int) -> Launcher[Settings]:
     """For a kernel with a program for each stream of each token."""
     block = triton.next_power_of_2(width)
-    warps = TUNE.get("g_warps", min(max(block // 1024, 1), 16))
-    settings = Settings(channels // width, width, block, min(block, TUNE.get("g_vec", 4)))
-    return Launcher(
-        kernel, settings, num_warps=warps, **({"maxnreg": TUNE["g_regs"]} if "g_regs" in TUNE else {})
-    )
+    warps = min(triton.next_power_of_2(triton.cdiv(width, 32 * _CHANNELS_PER_THREAD)), 16)
+    return Launcher(kernel, Settings(channels // width, width, block, min(block, 4)), num_warps=warps)
 
 
 def ple_gate(

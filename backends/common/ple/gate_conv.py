@@ -15,23 +15,25 @@ from torch import Tensor
 
 from dispatch.ops.ple import Mode, history_length
 
-from ..launch import AlignedView, Launcher, View, follow_previous_kernel
-from .gate import Scales, apply_scales, find_scales, load_operands, load_weight, stream_launcher
-from .rows import TUNE, Channels, Row, TokenMap, channel_block, load_row, program_share, row_of
-from .walk import (
-    Batch,
-    Outputs,
-    Problem,
-    Settings,
-    Token,
-    convolve,
-    describe,
-    find_slot,
-    finish,
-    launch_walk,
-    walk,
+from ..launch import AlignedView, Launcher, View, follow_previous_kernel, multiprocessors
+from .gate import (
+    Scales,
+    apply_scales,
+    find_scales,
+    load_operands,
+    load_weight,
+    prefetch_stream,
+    stream_launcher,
 )
+from .ptx import start_loads
+from .rows import TUNE, Channels, Row, TokenMap, channel_block, load_row, prefetch_run, program_share, row_of
+from .walk import Batch, Outputs, Token, convolve, find_slot, finish, walk
+from .walk_launch import Problem, Settings, describe, launch_walk, walk_launcher
 from .window import load_history, load_taps, store_state
+
+_SLICE = 512
+_REGISTER_BYTES = 80 * 1024
+"""What a program may hold of the state and the gate's six operands, for two to fit a multiprocessor."""
 
 
 @dataclass(frozen=True)
@@ -71,18 +73,39 @@ def _gate_and_decode(
 ) -> None:
     token, channels = program_share(S.block, S.vector, S)
     stream = channel_block(channels.stream, 0, S.stream_block, S.stream_vector, S)
+    if S.x & 1:
+        prefetch_stream(key, value, hidden, (key_weight, query_weight, conv_weight), token, stream, S)
+    if S.x & 2:
+        prefetch_run(weights.ptr + stream.first * S.taps, S.width * S.taps, token == 0)
+    if S.x & 4:
+        early = tl.load(
+            state_indices.ptr + token * state_indices.strides[0],
+            token < requests,
+            other=0,
+            cache_modifier=".cg",
+        )
+        for entry in tl.static_range(S.history):
+            prefetch_run(
+                state.ptr + early * state.strides[0] + entry * state.strides[1] + channels.first,
+                min(S.width, S.block),
+                (early > 0) & (early < slots) & (tl.num_programs(0) <= 264),
+            )
     follow_previous_kernel(S)
 
-    # Every load is under way before the gate's sums begin.
     slot = find_slot(state_indices, has_state, token, requests, slots)
     row = row_of(TokenMap(token_indices, rows), token, True)
     operands = load_operands(key, value, hidden, key_weight, query_weight, row, stream)
     own_value = load_row(value, row, channels.in_stream, channels.mask)
     own_hidden = load_row(hidden, row, channels.in_row, channels.mask)
-    weight, taps = load_weight(conv_weight, channels), load_taps(weights, channels, S)
+    weight = load_weight(conv_weight, channels)
+    if S.block < S.stream_block:
+        taps = load_taps(weights, channels, S)
     history = load_history(state, slot, channels, 0, S.history, S)
+    start_loads()
 
     gated, normed = apply_scales(find_scales(operands, stream, eps, S), own_value, weight)
+    if S.block == S.stream_block:  # Any sooner, their registers would leave room for only one program.
+        taps = load_taps(weights, channels, S)
     series = history + (normed.to(state.ptr.dtype.element_ty),)
     store_state(state, slot, channels, series[1:], S.history, S)
     y = tl.where(slot.live, convolve(series, taps, S), tl.zeros_like(normed))
@@ -105,9 +128,9 @@ def _save_scales(
     token, stream = program_share(S.stream_block, S.stream_vector, S)
     follow_previous_kernel(S)
     row = row_of(TokenMap(token_indices, rows), token, True)
-    found = find_scales(
-        load_operands(key, value, hidden, key_weight, query_weight, row, stream), stream, eps, S
-    )
+    operands = load_operands(key, value, hidden, key_weight, query_weight, row, stream)
+    start_loads()
+    found = find_scales(operands, stream, eps, S)
     gate = found.gate.to(tl.uint16, bitcast=True).to(tl.int64)
     inverse_rms = found.inverse_rms.to(tl.int32, bitcast=True).to(tl.int64)
     tl.store(scales.ptr + stream.stream * scales.strides[0] + token, inverse_rms << 32 | gate)
@@ -168,25 +191,28 @@ def _conv_from_scales(
 
 
 @cache
-def _decode_launcher(problem: Problem) -> Launcher[DecodeSettings]:
-    history, stream_block = (
-        history_length(problem.taps, problem.dilation),
-        triton.next_power_of_2(problem.width),
-    )
-    block, vector = (
-        min(stream_block, TUNE.get("d_block", stream_block)),
-        min(stream_block, TUNE.get("d_vec", 2)),
-    )
-    settings = DecodeSettings(
-        *problem, history, block, vector, 1, stream_block, min(stream_block, TUNE.get("d_svec", vector))
-    )
-    return Launcher(
-        _gate_and_decode,
-        settings,
-        num_warps=TUNE.get("d_warps", 8),
-        enable_fp_fusion=False,
-        **({"maxnreg": TUNE["d_regs"]} if "d_regs" in TUNE else {}),
-    )
+def _decode_launchers(problem: Problem, state_bytes: int) -> tuple[Launcher[DecodeSettings], ...]:
+    """One whose programs take a stream, and one whose programs take a slice; or none, if neither would do."""
+    _, width, mode, taps, dilation, _, _, innermost = problem
+    history, stream_block = history_length(taps, dilation), triton.next_power_of_2(width)
+    held_bytes = max(width, _SLICE) * (history * state_bytes + 12)
+    if mode != "decode" or innermost != "channels" or held_bytes > _REGISTER_BYTES:
+        return ()
+
+    def launcher(block: int, vector: int) -> Launcher[DecodeSettings]:
+        vector = min(vector, block)
+        settings = DecodeSettings(
+            *problem, history, 1, block, vector, stream_block, vector, x=TUNE.get("dx", 0)
+        )
+        return walk_launcher(_gate_and_decode, settings, max(min(block, _SLICE) // (32 * vector), 1))
+
+    whole = launcher(stream_block, 2)
+    return whole, launcher(_SLICE, TUNE.get("svec", 4)) if width > _SLICE else whole
+
+
+def _overwrites(inputs: tuple[Tensor, ...], *outputs: Tensor | None) -> bool:
+    """Whether a result goes in an input's place, which is safe only if one program reads each stream."""
+    return any(out is not None and out.data_ptr() in map(Tensor.data_ptr, inputs) for out in outputs)
 
 
 def ple_gate_conv(
@@ -215,22 +241,23 @@ def ple_gate_conv(
     rows, width = value.shape
     tokens = rows if token_indices is None else token_indices.shape[0]
     problem = describe(width, conv_state, conv_weights, mode, dilation, spec_query_len)
-    operands = key, value, hidden, norm_key_w, norm_query_w
-    if mode == "decode" and problem.innermost == "channels" and not TUNE.get("two"):
-        decode = _decode_launcher(problem)
+    streams, operands = problem[0], (key, value, hidden, norm_key_w, norm_query_w)
+    if launchers := _decode_launchers(problem, conv_state.itemsize):
+        whole, sliced = launchers
         batch = conv_state.mT, conv_weights, state_indices, has_initial_states, token_indices
-        decode(
-            (tokens * problem.streams * -(-width // decode.settings.block), 1, 1),
-            (*operands, norm_conv_w, out, normed_output, *batch),
-            rows,
-            state_indices.shape[0],
-            conv_state.shape[0],
-            eps,
+        tensors = *operands, norm_conv_w, out, normed_output, *batch
+        scalars = rows, state_indices.shape[0], conv_state.shape[0], eps
+        # Each slice works out its stream's gate again. That is worth it while multiprocessors would be idle.
+        slices = tokens * streams * -(-width // _SLICE)
+        spread = slices <= 2 * multiprocessors(key.device) and not _overwrites(
+            operands, output, normed_output
         )
+        whole((0 if spread else tokens * streams, 1, 1), tensors, *scalars)
+        sliced((slices if spread else 0, 1, 1), tensors, *scalars)
         return
-    scales = key.new_empty((problem.streams, tokens), dtype=torch.int64)
-    save_scales = stream_launcher(_save_scales, problem.streams * width, width)
-    save_scales((tokens * problem.streams, 1, 1), (*operands, token_indices, scales), rows, eps)
+    scales = key.new_empty((streams, tokens), dtype=torch.int64)
+    save_scales = stream_launcher(_save_scales, streams * width, width)
+    save_scales((tokens * streams, 1, 1), (*operands, token_indices, scales), rows, eps)
     launch_walk(
         _conv_from_scales,
         problem,

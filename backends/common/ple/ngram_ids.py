@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import KernelSettings, Launcher, View, follow_previous_kernel
+from ..search import find_requests, search_rounds
 from .rows import TUNE
-from .search import find_requests, search_rounds
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from ..ptx import has_ptx
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
     """To fp32. Triton takes three instructions for a pair of bf16."""
-    if has_ptx() and x.dtype == tl.bfloat16:
+    if has_ptx() and x.numel > 1 and x.dtype == tl.bfloat16:
         return tl.inline_asm_elementwise(
             "{ .reg .b32 pair; mov.b32 pair, $2; mul.lo.u32 $0, pair, 0x10000; and.b32 $1, pair, 0xFFFF0000; }",
             "=r,=r,r",
@@ -25,7 +25,7 @@ def widen(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """From fp32, in pairs. Triton often converts one at a time, on a unit with a quarter of the rate."""
-    if has_ptx():
+    if has_ptx() and x.numel > 1:
         CONVERT: tl.constexpr = (
             "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE == tl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
         )
@@ -60,3 +60,21 @@ def silu(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def silu_plain(x: tl.tensor) -> tl.tensor:
     return x / (1 + tl.exp(-x))
+
+
+@triton.jit
+def start_loads() -> None:
+    """Keep the assembler from mixing the loads above with the arithmetic below.
+
+    To save registers it would put off some loads until others have arrived, and so wait for memory twice.
+    It moves nothing across this branch, which is never taken.
+    """
+    if has_ptx():
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; mov.u32 $0, %nctaid.z; setp.eq.u32 p, $0, 0; @p trap; }",
+            "=r",
+            [],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )

@@ -1,13 +1,15 @@
 """Which channels of which rows a program works on, and their loads and stores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from ..launch import KernelSettings, View
+from ..ptx import prefetch
 
+_PREFETCH_BITS = tl.constexpr(512)
 TUNE: dict[str, Any] = {}
 
 
@@ -17,6 +19,7 @@ class RowSettings(KernelSettings):
 
     streams: int
     width: int
+    x: int = field(default=0, kw_only=True)
 
 
 class Channels(NamedTuple):
@@ -41,6 +44,11 @@ class TokenMap(NamedTuple):
     indices: Any
     """Each token's row, or None if token t is row t."""
     rows: Any
+
+
+@triton.constexpr_function
+def padded(count: int) -> int:
+    return 1 << (count - 1).bit_length()
 
 
 @triton.jit
@@ -83,3 +91,10 @@ def load_row(rows: View, row: Row, columns: tl.tensor, mask: tl.tensor) -> tl.te
 @triton.jit
 def store_row(rows: View, row: Row, channels: Channels, values: tl.tensor) -> None:
     tl.store(rows.ptr + channels.in_row + row.index * rows.strides[0], values, channels.mask & row.exists)
+
+
+@triton.jit
+def prefetch_run(start: tl.tensor, COUNT: tl.constexpr, wanted: tl.tensor) -> None:
+    STEP: tl.constexpr = _PREFETCH_BITS // start.dtype.element_ty.primitive_bitwidth
+    offsets = tl.arange(0, padded((COUNT + STEP - 1) // STEP)) * STEP
+    prefetch(start + offsets, (offsets < COUNT) & wanted)

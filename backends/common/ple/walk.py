@@ -1,55 +1,24 @@
-"""The convolution, whatever its inputs come from: a program walks a request's tokens with a block of channels.
+"""The convolution: a program walks along one request's tokens, with a block of channels.
 
 It keeps the latest inputs in registers, so each is read once. One program alone reads and writes any given
-cell of the state, which lets the same launch update it.
+cell of the state, which lets the same launch update it. The kernel says where tokens come from, with a
+function `read(source, token, wanted, row, channels) -> Token` and its own `source`.
 """
 
-from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from dispatch.ops import ple
 
-from ..launch import VECTOR_BYTES, Launcher, View, multiprocessors
-from .ptx import narrow, silu, widen
-from .rows import TUNE, Channels, Row, RowSettings, row_of, store_row
-from .search import find_requests, search_rounds
+from ..launch import View
+from ..search import find_requests
+from .ptx import narrow, silu, start_loads, widen
+from .rows import Channels, row_of, store_row
 from .window import Slot, load_history, load_taps, store_state
 
 NULL_SLOT = tl.constexpr(ple.NULL_SLOT)
-
-
-class Problem(NamedTuple):
-    """What a convolution is compiled for."""
-
-    streams: int
-    width: int
-    mode: ple.Mode
-    taps: int
-    dilation: int
-    drafts: int
-    """The most tokens of a request in "spec", and otherwise 1."""
-    packed_taps: bool
-    innermost: str
-
-
-@dataclass(frozen=True)
-class Settings(RowSettings):
-    mode: ple.Mode
-    taps: int
-    dilation: int
-    drafts: int
-    packed_taps: bool
-    innermost: str
-    history: int
-    block: int
-    vector: int
-    stride: int
-    """The tokens whose loads are in flight together."""
 
 
 class Batch(NamedTuple):
@@ -68,8 +37,6 @@ class Batch(NamedTuple):
 
 
 class Token(NamedTuple):
-    """What a kernel's `read(source, token, row, channels)` gives."""
-
     row: Any
     input: Any
     residuals: Any
@@ -170,7 +137,7 @@ def _step(
     channels: Channels,
     S: tl.constexpr,
 ) -> None:
-    """A request of "decode" or "spec": one stride, after which the state is its series less the oldest entry."""
+    """A request of "decode" or "spec" is one stride. Its new state is its series less the oldest entry."""
     slot = find_slot(batch.state_indices, batch.has_state, request, batch.requests, batch.slots)
     if S.mode == "spec":
         listed = request < batch.requests
@@ -183,11 +150,13 @@ def _step(
     taps = load_taps(batch.weights, channels, S)
     tokens = _read_tokens(read, source, batch, channels, start, stop, S)
     history = load_history(batch.state, slot, channels, dropped, S.history, S)
+    if S.x & 1:
+        start_loads()
     series = _advance(history, tokens, taps, computed, outputs, channels, batch.state.ptr.dtype.element_ty, S)
     count = tl.where(stop > start, S.history - 1 + tl.minimum(stop - start, S.drafts), 0)
     store_state(batch.state, slot, channels, series[1:], count, S)
 
-    if S.mode == "spec":
+    if S.mode == "spec":  # The programs share out the padding.
         programs = tl.maximum(batch.requests, tl.cdiv(batch.tokens, S.drafts))
         for token in range(padding + request, batch.tokens, programs):
             idle = read(source, token, True, row_of(batch.token_map, token, True), channels)
@@ -229,9 +198,7 @@ def _span(
     """A span of a request of "prefill". Only the first reaches back into the state, so it also writes it."""
     taps = load_taps(batch.weights, channels, S)
     spans = tl.full((1,), span, tl.int32)
-    request = find_requests(batch.starts, batch.requests + 1, batch.rounds, spans, batch.span_bits).reshape(
-        ()
-    )
+    request = find_requests(batch.starts, batch.requests + 1, batch.rounds, spans, batch.span_bits).item()
     start, end = _start(batch, request), _start(batch, request + 1)
     slot = find_slot(batch.state_indices, batch.has_state, request, batch.requests, batch.slots)
     before = span - request - (start >> batch.span_bits)
@@ -243,7 +210,7 @@ def _span(
             last = _history_at(read, source, batch, slot, channels, start, end, S)
             store_state(batch.state, slot, channels, last, S.history, S)
         history = [widen(entry) for entry in history]
-        for first in range(begin, stop, S.stride):
+        for first in tl.range(begin, stop, S.stride, num_stages=(S.x >> 4) + 1):
             tokens = _read_tokens(read, source, batch, channels, first, stop, S)
             history = _advance(history, tokens, taps, slot.live, outputs, channels, tl.float32, S)[S.stride :]
 
@@ -262,63 +229,3 @@ def walk(
         _span(read, source, batch, outputs, item, channels, S)
     else:
         _step(read, source, batch, outputs, item, channels, S)
-
-
-def describe(
-    width: int, state: Tensor, weights: Tensor, mode: ple.Mode, dilation: int, spec_query_len: int
-) -> Problem:
-    channels, taps = weights.shape
-    packed_taps = weights.stride() == (taps, 1) and (weights.data_ptr() | 2 * width) % VECTOR_BYTES == 0
-    _, across, along = state.stride()
-    innermost = "channels" if across == 1 else "entries" if along == 1 else "neither"
-    drafts = spec_query_len if mode == "spec" else 1
-    return Problem(channels // width, width, mode, taps, dilation, drafts, packed_taps, innermost)
-
-
-@cache
-def _launcher(kernel: Any, problem: Problem) -> Launcher[Settings]:
-    history = ple.history_length(problem.taps, problem.dilation)
-    stride = TUNE.get("stride", 4) if problem.mode == "prefill" else problem.drafts
-    vector, warps = TUNE.get("vec", 4 if problem.innermost == "channels" else 1), TUNE.get("warps", 4)
-    settings = Settings(*problem, history, 32 * warps * vector, vector, stride)
-    # Fusing a product into a sum would skip a rounding that is part of the result.
-    return Launcher(
-        kernel,
-        settings,
-        num_warps=warps,
-        enable_fp_fusion=False,
-        **({"maxnreg": TUNE["regs"]} if "regs" in TUNE else {}),
-    )
-
-
-def launch_walk(
-    kernel: Any,
-    problem: Problem,
-    rows: tuple[Any, ...],
-    state: Tensor,
-    weights: Tensor,
-    state_indices: Tensor,
-    query_start_loc: Tensor | None,
-    num_accepted_tokens: Tensor | None,
-    has_initial_states: Tensor | None,
-    token_indices: Tensor | None,
-) -> None:
-    """The kernel takes the tensors in `rows`, and then what it needs for a `Batch`."""
-    launch = _launcher(kernel, problem)
-    settings, mode, row_count = launch.settings, problem.mode, rows[0].shape[0]
-    tokens = row_count if token_indices is None else token_indices.shape[0]
-    requests = ple.request_count(mode, tokens, state_indices, query_start_loc)
-    blocks = problem.streams * -(-problem.width // settings.block)
-    span_bits = rounds = 0
-    if mode == "decode":
-        items, metadata = tokens, (None, None, has_initial_states)
-    elif mode == "spec":
-        items = max(requests, -(-tokens // problem.drafts))
-        metadata = query_start_loc, num_accepted_tokens, None
-    else:
-        share = tokens * blocks // (TUNE.get("waves", 16) * multiprocessors(state.device))
-        span = max(min(share, TUNE.get("span", 64)), settings.history, settings.stride)
-        span_bits, rounds = (span - 1).bit_length(), search_rounds(requests + 1)
-        items, metadata = (tokens >> span_bits) + requests + 1, (query_start_loc, None, has_initial_states)
-    tensors = *rows, state.mT, weights, state_indices, *metadata, token_indices
-    launch((items * blocks, 1, 1), tensors, row_count, tokens, requests, state.shape[0], span_bits, rounds)

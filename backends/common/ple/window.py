@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ..launch import View
-from .rows import Channels
+from .rows import Channels, padded
 
 
 class Slot(NamedTuple):
@@ -16,11 +16,6 @@ class Slot(NamedTuple):
     live: Any
     remembers: Any
     """Whether its history is in the slot, and not zeros."""
-
-
-@triton.constexpr_function
-def _padded(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 @triton.jit
@@ -79,7 +74,7 @@ def load_history(
     """`S.history` entries: `count` of the state from `first` on, then zeros."""
     history = ()
     if S.innermost == "entries" and S.history > 0:
-        entries = tl.arange(0, _padded(S.history))[None, :]
+        entries = tl.arange(0, padded(S.history))[None, :]
         mask = channels.mask[:, None] & (slot.remembers & (entries < count))
         tile = tl.load(_cells(state, slot, first + entries, channels.in_row[:, None], S), mask, other=0.0)
         history = _columns(tile)[: S.history]
@@ -98,7 +93,7 @@ def store_state(
     """Store the first `count` entries of `new`. No other program may read these channels of the slot."""
     tl.debug_barrier()  # Another thread may still have to load what this one overwrites.
     if S.innermost == "entries" and len(new) > 0:
-        entries = tl.arange(0, _padded(len(new)))[None, :]
+        entries = tl.arange(0, padded(len(new)))[None, :]
         mask = channels.mask[:, None] & (slot.live & (entries < count))
         tl.store(
             _cells(state, slot, entries, channels.in_row[:, None], S), _tile(new, 0, entries.shape[1]), mask

@@ -153,6 +153,7 @@ for mode, counts in COUNTS.items():
 add("decode", "longer-vectors", counts=[1] * 4, padding=-2)
 add("decode", "strided-state-and-weights", {"conv_state": stepped, "conv_weights": permuted(1, 0)})
 add("decode", "serving-one", counts=[1], **PRODUCTION, size=Size.PRODUCTION)
+add("decode", "each-rounding", counts=[1] * 60)
 add("decode", "wide", counts=[1, 1], streams=1, width=1032, taps=3, dilation=1)
 
 add("spec", "each-accepted-count", counts=[2] * 6, accepted=[0, 1, 2, 3, 4, 9])

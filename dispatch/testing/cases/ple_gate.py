@@ -29,7 +29,7 @@ def build(
     *,
     rows: int = 3,
     streams: int = 2,
-    width: int = 64,
+    width: int = 72,
     dtype: torch.dtype = BF16,
     weight_dtype: torch.dtype | None = None,
     scale: float = 1.0,
@@ -75,6 +75,7 @@ for label, dtype in {"bf16": BF16, "fp16": FP16}.items():
     add(label, dtype=dtype)
     add(f"{label}-saturated-gates", dtype=dtype, edit=_aligned_with_hidden)
     add(f"{label}-many-rows", dtype=dtype, rows=300, size=Size.MEDIUM)
+add("each-rounding", rows=100)
 add("one-token", rows=1)
 add("no-tokens", rows=0)
 add("fp32-weights", weight_dtype=FP32)

@@ -18,6 +18,7 @@ def build(
     *,
     counts: Sequence[int] = (5, 1, 0, 11, 2),
     padding: int = 0,
+    spare_rows: int = 1,
     context: int = 2,
     heads: int = 8,
     eos: int = 7,
@@ -28,7 +29,7 @@ def build(
     shape: Sequence[int] = (-1,),
     given_output: bool = False,
 ) -> Arguments:
-    """The context has a row more than there are requests: it may be longer than the batch."""
+    """The context has `spare_rows` more rows than there are requests."""
 
     def tokens(*shape: int) -> torch.Tensor:
         values = draw.integers(*ids, *shape).masked_fill(draw.uniform(0, 1, *shape) < eos_share, eos)
@@ -39,7 +40,7 @@ def build(
     return {
         "input_ids": tokens(count).view(*shape),
         "query_start_loc": starts_of(counts),
-        "ngram_context": tokens(len(counts) + 1, context),
+        "ngram_context": tokens(len(counts) + spare_rows, context),
         "layer_multipliers": draw.integers(-multipliers, multipliers, context + 1) | 1,
         "ngram_heads_vocab_sizes": table_sizes,
         "ngram_heads_offsets": table_sizes.cumsum(0) - table_sizes,
@@ -83,7 +84,7 @@ add("odd-metadata", **ODD_METADATA)
 add("int32-tables", multipliers=2**30, index_dtype=INT32, index_layout=sliced)
 add("transposed-output", counts=[9, 7], given_output=True, layouts={"output": permuted(1, 0)})
 add("stepped-output", given_output=True, layouts={"output": stepped})
-add("far-context", counts=[1, 2, 1], layouts={"ngram_context": far_apart})
+add("far-context", counts=[1, 2, 1], spare_rows=0, layouts={"ngram_context": far_apart})
 add("many-requests", counts=scattered(5000, 3), padding=9, size=Size.MEDIUM)
 add("serving-decode", counts=[1] * 256, size=Size.PRODUCTION)
 add("serving-prefill", counts=[9000, 1, 4097, 3286], size=Size.PRODUCTION)

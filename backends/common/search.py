@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..launch import View
+from .launch import View
 
 PROBE_BITS = tl.constexpr(4)
 PROBES = tl.constexpr(2**PROBE_BITS.value)

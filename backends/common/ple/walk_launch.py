@@ -1,0 +1,108 @@
+"""Chooses how a convolution is divided among programs, and launches it."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import triton
+from torch import Tensor
+
+from dispatch.ops.ple import Mode, history_length, request_count
+
+from ..launch import VECTOR_BYTES, Launcher, multiprocessors
+from ..search import search_rounds
+from .rows import TUNE, RowSettings
+
+_LONGEST_SPAN = 64
+"""A span reads a history's worth of inputs again, so longer ones save work, but leave fewer programs."""
+_PROGRAMS_PER_MULTIPROCESSOR = 16
+
+
+@dataclass(frozen=True)
+class Settings(RowSettings):
+    mode: Mode
+    taps: int
+    dilation: int
+    drafts: int
+    """The most tokens of a request in "spec", and otherwise 1."""
+    packed_taps: bool
+    """Whether the weights are contiguous, and aligned in each stream."""
+    innermost: str
+    """The axis of the state whose stride is 1: "channels", "entries" or "neither"."""
+    history: int
+    stride: int
+    """The tokens whose loads are in flight together."""
+    block: int
+    vector: int
+
+
+Problem = tuple[int, int, Mode, int, int, int, bool, str]
+"""What a call fixes of the settings: those up to `innermost`. A plain tuple is the quickest key."""
+
+
+def describe(
+    width: int, state: Tensor, weights: Tensor, mode: Mode, dilation: int, spec_query_len: int
+) -> Problem:
+    channels, taps = weights.shape
+    packed_taps = weights.stride() == (taps, 1) and (weights.data_ptr() | 2 * width) % VECTOR_BYTES == 0
+    _, across, along = state.stride()
+    innermost = "channels" if across == 1 else "entries" if along == 1 else "neither"
+    drafts = spec_query_len if mode == "spec" else 1
+    return channels // width, width, mode, taps, dilation, drafts, packed_taps, innermost
+
+
+def walk_launcher(kernel: Any, settings: Settings, warps: int) -> Launcher[Any]:
+    # Fusing a product into a sum would skip a rounding that is part of the result.
+    return Launcher(kernel, settings, num_warps=warps, enable_fp_fusion=False)
+
+
+@cache
+def _launcher(kernel: Any, problem: Problem) -> Launcher[Settings]:
+    _, width, mode, taps, dilation, drafts, _, innermost = problem
+    history, stride = history_length(taps, dilation), TUNE.get("stride", 8) if mode == "prefill" else drafts
+    # A thread takes as many channels as its registers hold.
+    held = history + taps + stride
+    vector = 1 if innermost != "channels" or held > 48 else 2 if held > 24 else 4
+    vector = TUNE.get("vec", vector)
+    warps = min(triton.next_power_of_2(triton.cdiv(width, 32 * vector)), 4)
+    return walk_launcher(
+        kernel, Settings(*problem, history, stride, 32 * warps * vector, vector, x=TUNE.get("wx", 0)), warps
+    )
+
+
+def launch_walk(
+    kernel: Any,
+    problem: Problem,
+    rows: tuple[Any, ...],
+    state: Tensor,
+    weights: Tensor,
+    state_indices: Tensor,
+    query_start_loc: Tensor | None,
+    num_accepted_tokens: Tensor | None,
+    has_initial_states: Tensor | None,
+    token_indices: Tensor | None,
+) -> None:
+    """The kernel takes the tensors in `rows`, and then what it needs for a `Batch`."""
+    launch = _launcher(kernel, problem)
+    settings, row_count = launch.settings, rows[0].shape[0]
+    tokens = row_count if token_indices is None else token_indices.shape[0]
+    requests = request_count(settings.mode, tokens, state_indices, query_start_loc)
+    blocks = settings.streams * -(-settings.width // settings.block)
+    span_bits = rounds = 0
+    if settings.mode == "decode":
+        items, query_start_loc, num_accepted_tokens = tokens, None, None
+    elif settings.mode == "spec":
+        items, has_initial_states = max(requests, -(-tokens // settings.drafts)), None
+    else:
+        share = (
+            tokens
+            * blocks
+            // (TUNE.get("waves", _PROGRAMS_PER_MULTIPROCESSOR) * multiprocessors(state.device))
+        )
+        # With spans no shorter than the history, only a request's first reads the state.
+        span = max(min(share, _LONGEST_SPAN), settings.history, settings.stride)
+        span_bits, rounds = (span - 1).bit_length(), search_rounds(requests + 1)
+        items, num_accepted_tokens = (tokens >> span_bits) + requests + 1, None
+    batch = state_indices, query_start_loc, num_accepted_tokens, has_initial_states, token_indices
+    sizes = row_count, tokens, requests, state.shape[0], span_bits, rounds
+    launch((items * blocks, 1, 1), (*rows, state.mT, weights, *batch), *sizes)
