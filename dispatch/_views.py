@@ -43,8 +43,9 @@ def is_tied_to_a_copy(tensor: Tensor | None) -> bool:
     traced = get_proxy_slot(base.from_functional(), mode.tracer, None)
     if traced is None:
         return False
-    node = traced.proxy.node
-    return node.target in _COPIES or (isinstance(base.storage_offset(), torch.SymInt) and _is_copied(node))
+    node, offset = traced.proxy.node, base.storage_offset()
+    may_be_offset = isinstance(offset, torch.SymInt) or offset != 0
+    return node.target in _COPIES or (may_be_offset and _is_copied(node))
 
 
 def _is_copied(node: torch.fx.Node) -> bool:
