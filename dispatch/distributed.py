@@ -127,6 +127,9 @@ def with_scorer(scorer: ShardScorer, warming_up: Callable[[], bool] = lambda: Fa
             received = handle._score_and_exchange(score_shard, q_idx, width)
             _interleave(received, score[..., :width], seq_lens, query_len)
 
+    # Messages then name the backend's module.
+    index_score_push_cp.__module__ = scorer.__module__
+    index_score_push_cp.__qualname__ = index_score_push_cp.__name__
     return index_score_push_cp
 
 

@@ -141,6 +141,8 @@ class Launcher(Generic[Settings]):
         """Needs no GPU: the tensors only describe the arguments."""
         names, overlap = list(self.annotations), target.backend == "cuda" and target.arch >= 90
         options = self.options | ({"launch_pdl": True} if overlap else {})
+        if target.backend == "hip":
+            options = _for_wide_waves(options)
         signature: dict[str, Any] = {n: _SCALAR_TYPES.get(self.annotations[n], "constexpr") for n in names}
         constants: dict[str, object] = {names[-1]: self._constant(overlap)}
         hints = {}
@@ -188,6 +190,12 @@ def warm_up(call: Callable[[], object]) -> None:
 def multiprocessors(device: torch.device) -> int:
     """On a CPU, where kernels are only interpreted, a number that makes their programs loop."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+
+
+def _for_wide_waves(options: dict[str, Any]) -> dict[str, Any]:
+    """Past one 64-lane wave for each of 4 SIMDs, registers halve. 16 x 16 products waste least on few queries."""
+    warps = options.get("num_warps", 4)
+    return options | {"num_warps": warps // 2 if warps > 4 else warps, "matrix_instr_nonkdim": 16}
 
 
 def _is_aligned(tensor: Tensor, address: int, strides: tuple[int, ...]) -> bool:

@@ -32,7 +32,10 @@ def prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
 
 @triton.jit
 def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
-    """Byte i of the result is the byte of `high:low` that nibble i of `selector` (0 to 7) names."""
+    """Byte i of the result is the byte of `high:low` that nibble i of `selector` names.
+
+    A nibble of 8 or more gives eight copies of the top bit of byte `nibble - 8`.
+    """
     if has_ptx():
         return tl.inline_asm_elementwise(
             "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.uint32, is_pure=True, pack=1
@@ -46,9 +49,31 @@ def pick_bytes_plain(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl
     source = high.to(tl.uint64) << 32 | low.to(tl.uint64)
     picked = tl.zeros_like(low)
     for place in tl.static_range(4):
-        byte = source >> (selector >> (4 * place) & 7) * 8 & 0xFF
+        nibble = selector >> (4 * place)
+        byte = source >> (nibble & 7) * 8 & 0xFF
+        byte = tl.where(nibble & 8 != 0, (byte >> 7) * 0xFF, byte)
         picked = picked | byte.to(tl.uint32) << (8 * place)
     return picked
+
+
+@triton.jit
+def low_byte(word: tl.tensor) -> tl.tensor:
+    """As a dot product, which runs on the multiplier and leaves the bitwise unit free."""
+    if has_ptx():
+        return tl.inline_asm_elementwise("dp4a.u32.u32 $0, $1, 1, 0;", "=r,r", [word], tl.uint32, True, 1)
+    else:
+        return word & 0xFF
+
+
+@triton.jit
+def upper_half(word: tl.tensor) -> tl.tensor:
+    """On the multiplier, like `low_byte`."""
+    if has_ptx():
+        return tl.inline_asm_elementwise(
+            "dp2a.lo.u32.u32 $0, $1, 256, 0;", "=r,r", [word], tl.uint32, True, 1
+        )
+    else:
+        return word >> 16
 
 
 @triton.jit
@@ -77,10 +102,12 @@ def scale_to_fp8(scale: tl.tensor, FACTORS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def scale_to_fp8_plain(scale: tl.tensor, FACTORS: tl.constexpr) -> tl.tensor:
-    word = tl.zeros(scale.shape, tl.uint32)
+    """Made 2¹²⁰ times smaller, an fp32 has FP8's exponent and subnormals, so rounding it takes only a shift."""
+    size = tl.abs(scale.to(tl.float32)) * 2.0**-120
+    word = (scale.to(tl.uint16, bitcast=True) >> 15).to(tl.uint32) * 0x80808080
     for place in tl.static_range(4):
-        byte = (scale.to(tl.float32) * FACTORS[place]).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
-        word = word | byte.to(tl.uint32) << (8 * place)
+        bits = (size * FACTORS[place]).to(tl.uint32, bitcast=True)
+        word = word | tl.minimum((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20, 0x7E) << (8 * place)
     return word
 
 

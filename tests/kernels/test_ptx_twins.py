@@ -13,9 +13,9 @@ from dispatch_backends.common import ptx
 
 @triton.jit
 def pick_both_ways(words, native, plain):
-    place = tl.arange(0, 4096)
-    low, high = tl.load(words + place).to(tl.uint32), tl.load(words + 4096 + place).to(tl.uint32)
-    selector = (place & 7 | (place >> 3 & 7) << 4 | (place >> 6 & 7) << 8 | (place >> 9) << 12).to(tl.uint32)
+    place = tl.program_id(0) * 256 + tl.arange(0, 256)
+    low, high = tl.load(words + place).to(tl.uint32), tl.load(words + 2**16 + place).to(tl.uint32)
+    selector = place.to(tl.uint32)
     tl.store(native + place, ptx.pick_bytes(low, high, selector))
     tl.store(plain + place, ptx.pick_bytes_plain(low, high, selector))
 
@@ -29,10 +29,26 @@ def scale_both_ways(scales, native, plain, FIRST: tl.constexpr):
     tl.store(plain + place, ptx.scale_to_fp8_plain(scale, FACTORS))
 
 
+@triton.jit
+def take_parts(words, low_bytes, upper_halves):
+    place = tl.arange(0, 1024)
+    word = tl.load(words + place).to(tl.uint32)
+    tl.store(low_bytes + place, ptx.low_byte(word))
+    tl.store(upper_halves + place, ptx.upper_half(word))
+
+
+def test_parts_of_a_word():
+    words = torch.randint(2**32, (1024,), generator=torch.manual_seed(0)).cuda()
+    low_bytes, upper_halves = words.new_empty(2, 1024)
+    take_parts[(1,)](words, low_bytes, upper_halves)
+    assert torch.equal(low_bytes, words & 0xFF)
+    assert torch.equal(upper_halves, words >> 16)
+
+
 def test_pick_bytes_for_every_selector():
-    words = torch.randint(-(2**31), 2**31, (2, 4096), generator=torch.manual_seed(0)).int().cuda()
+    words = torch.randint(-(2**31), 2**31, (2, 2**16), generator=torch.manual_seed(0)).int().cuda()
     native, plain = torch.empty_like(words)
-    pick_both_ways[(1,)](words, native, plain)
+    pick_both_ways[(256,)](words, native, plain)
     assert torch.equal(native, plain)
 
 

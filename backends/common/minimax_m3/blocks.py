@@ -6,6 +6,7 @@ import triton.language as tl
 from dispatch.ops import minimax_m3
 
 from ..launch import View
+from ..ptx import prefetch
 
 BLOCK = tl.constexpr(minimax_m3.BLOCK_TOKENS)
 WIDTH = tl.constexpr(minimax_m3.KEY_WIDTH)
@@ -24,6 +25,18 @@ def load_count(vector: View, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def prefetch_metadata(table: View, seq_lens: View, requests: tl.tensor, columns: tl.tensor) -> None:
+    """Each thread of the first programs asks for 8 entries, which shortens the chain of loads to a page."""
+    thread = tl.arange(0, 128)
+    prefetch(seq_lens.ptr + thread * 8 * seq_lens.strides[0], thread * 8 < requests)
+    if tl.program_id(0) < 64:
+        sector, sectors = tl.program_id(0) * 128 + thread, tl.maximum(tl.cdiv(columns, 8), 1)
+        request = sector // sectors
+        at = table.ptr + request * table.strides[0] + sector % sectors * 8 * table.strides[1]
+        prefetch(at, request < requests)
+
+
+@triton.jit
 def block_count(tokens: tl.tensor) -> tl.tensor:
     return ((tl.maximum(tokens, 0).to(tl.uint32) + (BLOCK - 1)) // BLOCK).to(tl.int32)
 
@@ -35,17 +48,22 @@ def page_address(cache: View, page: tl.tensor, pages: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def is_scored(
-    block: tl.tensor, seen: tl.tensor, init_blocks: tl.tensor, local_blocks: tl.tensor
-) -> tl.tensor:
-    """Whether a row that sees `seen` blocks gets a product for this one, and not `fixed_score`."""
-    return (block >= init_blocks) & (block < seen - local_blocks)
-
-
-@triton.jit
-def fixed_score(block: tl.tensor, seen: tl.tensor, local_blocks: tl.tensor) -> tl.tensor:
-    forced = tl.where(block >= seen - local_blocks, _LOCAL_SCORE, _INITIAL_SCORE)
-    return tl.where(block >= seen, -float("inf"), forced)
+def store_scores(
+    cells: tl.tensor,
+    products: tl.tensor,
+    mask: tl.tensor,
+    block: tl.tensor,
+    seen: tl.tensor,
+    init_blocks: tl.tensor,
+    local_blocks: tl.tensor,
+) -> None:
+    """Store the products, but a fixed score for each block that is forced, or past the `seen` ones."""
+    is_local = block >= seen - local_blocks
+    is_fixed = is_local | (block < init_blocks)
+    fixed = tl.where(block >= seen, -float("inf"), tl.where(is_local, _LOCAL_SCORE, _INITIAL_SCORE))
+    # One store of a choice would have the masks computed in two layouts, and spill registers.
+    tl.store(cells, products, mask & ~is_fixed)
+    tl.store(cells, fixed, mask & is_fixed)
 
 
 @triton.jit

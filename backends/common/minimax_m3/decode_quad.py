@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from .. import fp8
 from ..ptx import schedule_fence
 from . import nvfp4
 from .blocks import BLOCK, QUAD, WIDTH, operand_order, page_address
@@ -21,7 +22,7 @@ def _page_of_rows(pages: tl.tuple, slot: tl.tensor) -> tl.tensor:
 @triton.jit
 def _best_of_step(keys: tl.tensor, queries: tl.tensor, visible: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """`[4 pages, 8, columns]`: each thread's best products. `visible` counts from the step's first token."""
-    dots = tl.dot(keys.to(queries.dtype), queries).reshape(QUAD, STEP, S.columns)
+    dots = fp8.dot(fp8.convert(keys, queries.dtype), queries).reshape(QUAD, STEP, S.columns)
     if S.masks_tail:
         token = tl.arange(0, QUAD)[:, None] * (BLOCK * S.ranks) + tl.arange(0, STEP)
         dots = tl.where(token[:, :, None] < visible, dots, -float("inf"))
@@ -57,7 +58,7 @@ def _scan_packed(
         if first + S.ahead * STEP < BLOCK:
             loaded += (nvfp4.load_packed(at, first + S.ahead * STEP, "evict_first"),)
         schedule_fence(positive == -first)
-        keys = operand_order(nvfp4.unpack(loaded[first // STEP], S.mode))
+        keys = operand_order(nvfp4.unpack(loaded[first // STEP]))
         keys = keys.reshape(2, QUAD, 8, WIDTH).permute(1, 0, 2, 3).reshape(QUAD * STEP, WIDTH)
         best = tl.maximum(best, _best_of_step(keys, queries, visible - first, S))
     return best

@@ -5,7 +5,8 @@ import triton.language as tl
 
 from dispatch.ops.minimax_m3 import NVFP4_CODE_BYTES
 
-from ..ptx import pick_bytes, scale_to_fp8
+from .. import fp8
+from ..ptx import low_byte, pick_bytes, scale_to_fp8, upper_half
 
 SCALES_START = tl.constexpr(NVFP4_CODE_BYTES)
 
@@ -29,35 +30,23 @@ def load_packed(at: tl.tuple, TOKENS_ON: tl.constexpr, EVICTION: tl.constexpr) -
 
 
 @triton.jit
-def unpack(packed: tl.tuple, MODE: tl.constexpr = 0) -> tl.tensor:
-    """FP8 keys `[n, 128]`. A scale has only 8 magnitudes, so each code looks its key up in 8 bytes."""
+def unpack(packed: tl.tuple) -> tl.tensor:
+    """FP8 keys `[n, 128]`. A scale has only 8 magnitudes, so each code looks its key up in 8 bytes.
+
+    The bitwise unit limits a scan, so the multiplier does what it can: that gains 9% on an H200.
+    """
     words, scale_pairs = packed
     TOKENS: tl.constexpr = words.shape[0]
-    scales = _split_bytes(scale_pairs).to(tl.float8e4nv, bitcast=True).to(tl.float16)[:, :, :, None]
+    scales = fp8.convert(_split_bytes(scale_pairs).to(tl.float8e4nv, bitcast=True), tl.float16)[:, :, :, None]
     small, large = scale_to_fp8(scales, (0.0, 0.5, 1.0, 1.5)), scale_to_fp8(scales, (2.0, 3.0, 4.0, 6.0))
+    # A byte of 0xFF times `flip` is 0x80. Under a negative scale, whose zero key is 0x80, it is -0x80.
+    flip = low_byte(small) * 0x020202 + 0x7F7F7F80
 
     words = words.reshape(TOKENS, 4, 2, 2)
     magnitudes = words & 0x77777777
     # A code's sign is the top bit of a byte: of `words` for odd codes, and of `words << 4` for even ones.
-    if MODE & 1:
-        upper = tl.inline_asm_elementwise(
-            "dp2a.lo.u32.u32 $0, $1, 256, 0;", "=r,r", [magnitudes], tl.uint32, is_pure=True, pack=1
-        )
-    else:
-        upper = magnitudes >> 16
-    if MODE & 2:
-        if MODE & 4:
-            sign = tl.inline_asm_elementwise(
-                "dp4a.u32.u32 $0, $1, 1, 0;", "=r,r", [small], tl.uint32, is_pure=True, pack=1
-            )
-        else:
-            sign = small & 0x80
-        flip = sign * 0x020202 + 0x7F7F7F80
-        first = pick_bytes(small, large, magnitudes) + pick_bytes(words << 4, words, 0xD9C8) * flip
-        second = pick_bytes(small, large, upper) + pick_bytes(words << 4, words, 0xFBEA) * flip
-    else:
-        first = pick_bytes(small, large, magnitudes) ^ (pick_bytes(words << 4, words, 0x5140) & 0x80808080)
-        second = pick_bytes(small, large, upper) ^ (pick_bytes(words << 4, words, 0x7362) & 0x80808080)
+    first = pick_bytes(small, large, magnitudes) + pick_bytes(words << 4, words, 0xD9C8) * flip
+    second = pick_bytes(small, large, upper_half(magnitudes)) + pick_bytes(words << 4, words, 0xFBEA) * flip
     return words_to_fp8(tl.join(first, second)).reshape(TOKENS, 128)
 
 

@@ -49,9 +49,7 @@ def find_stretch(batch: tl.tuple, S: tl.constexpr) -> tl.tuple:
     total = tl.zeros((), tl.int64)
     for first in range(0, batch[2], LANES):
         total += tl.sum(_steps_of_requests(batch, first, S))
-    share = tl.maximum(
-        tl.ceil(total.to(tl.float32) * 1.000001 / tl.num_programs(0)).to(tl.int64), S.load_steps + S.least
-    )
+    share = tl.ceil(total.to(tl.float32) * 1.000001 / tl.num_programs(0)).to(tl.int64)  # Never too few.
     start = share * tl.program_id(0)
 
     request, passed, before = 0, tl.zeros((), tl.int64), tl.zeros((), tl.int64)

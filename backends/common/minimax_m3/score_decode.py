@@ -27,8 +27,16 @@ from ..launch import (
     multiprocessors,
     only_visiting,
 )
-from ..ptx import prefetch
-from .blocks import BLOCK, QUAD, WIDTH, block_count, fixed_score, is_scored, load_count, operand_order
+from .blocks import (
+    BLOCK,
+    QUAD,
+    WIDTH,
+    block_count,
+    load_count,
+    operand_order,
+    prefetch_metadata,
+    store_scores,
+)
 from .decode_quad import score_quad
 
 LANES = tl.constexpr(32)
@@ -50,7 +58,6 @@ class Settings(KernelSettings):
     masks_tail: bool
     """A row's last block is usually forced, and then its stale tokens need no mask."""
     ahead: int
-    mode: int
 
 
 @triton.jit
@@ -97,18 +104,6 @@ def _find_share(batch: tl.tuple, S: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _prefetch_metadata(table: View, seq_lens: View, requests: tl.tensor, columns: tl.tensor) -> None:
-    """Each thread of the first programs asks for 8 entries, which shortens the chain of loads to a page."""
-    thread = tl.arange(0, 128)
-    prefetch(seq_lens.ptr + thread * 8 * seq_lens.strides[0], thread * 8 < requests)
-    if tl.program_id(0) < 64:
-        sector, sectors = tl.program_id(0) * 128 + thread, tl.maximum(tl.cdiv(columns, 8), 1)
-        request = sector // sectors
-        at = table.ptr + request * table.strides[0] + sector % sectors * 8 * table.strides[1]
-        prefetch(at, request < requests)
-
-
-@triton.jit
 def _load_queries(q: View, row: tl.tensor, head: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tl.tensor:
     vectors = q.ptr + row * q.strides[0] + head * q.strides[1]
     queries = tl.load(vectors[:, None] + tl.arange(0, WIDTH), live[:, None], other=0.0)
@@ -145,7 +140,7 @@ def _score_decode(
     S: tl.constexpr,
 ) -> None:
     rank = given_rank if S.ranks > 1 else 0
-    _prefetch_metadata(table, seq_lens, requests, tl.cdiv(width - rank, S.ranks))
+    prefetch_metadata(table, seq_lens, requests, tl.cdiv(width - rank, S.ranks))
     follow_previous_kernel(S)
     batch = seq_lens, requests, width, rank
     group, place, programs = _find_share(batch, S)
@@ -182,9 +177,7 @@ def _score_decode(
             best = score_quad((cache, ids, pages), live_pages, queries, visible - unseen, S)
             own = first + tl.arange(0, QUAD)[:, None]
             block, seen, stored = own * S.ranks + rank, block_count(visible), shares & (own < blocks)
-            scored = is_scored(block, seen, init_blocks, local_blocks)
-            tl.store(rows + own, best, stored & scored)
-            tl.store(rows + own, fixed_score(block, seen, local_blocks), stored & ~scored)
+            store_scores(rows + own, best, stored, block, seen, init_blocks, local_blocks)
 
 
 @cache
@@ -217,10 +210,15 @@ def _launcher(
         fp8_dot=fp8_dot,
         token_stride=token_stride,
         masks_tail=masks_tail,
-        ahead=TUNE.get("ahead", 4 if packed else 3),
-        mode=TUNE.get("mode", 0),
+        ahead=TUNE.get("ahead", 4 if packed else 5 if fp8_dot else 2),
     )
-    return Launcher(_score_decode, settings, num_warps=4, num_stages=1, maxnreg=TUNE.get("regs"))
+    return Launcher(
+        _score_decode,
+        settings,
+        num_warps=4,
+        num_stages=1,
+        maxnreg=TUNE.get("regs", 128 if fp8_dot and columns <= 32 else None),
+    )
 
 
 def index_score_decode(
@@ -245,7 +243,9 @@ def index_score_decode(
     )
     settings = launch.settings
     groups = -(-requests // settings.group)
-    resident = multiprocessors(q_idx.device) * TUNE.get("ctas", 4)
+    resident = multiprocessors(q_idx.device) * TUNE.get(
+        "ctas", 4 if settings.fp8_dot and settings.columns <= 32 else 12
+    )
     programs = min(requests * -(-width // (4 * ranks)), max(resident, 2 * groups)) if pages else 0
     launch(
         (programs, -(-heads * query_len // settings.columns), 1),

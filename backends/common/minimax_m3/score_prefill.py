@@ -13,10 +13,20 @@ from torch import Tensor
 
 from dispatch.ops import minimax_m3
 
+from .. import fp8
 from ..launch import AlignedView, KernelSettings, Launcher, View, follow_previous_kernel, multiprocessors
-from ..ptx import prefetch
+from ..ptx import schedule_fence
 from . import nvfp4
-from .blocks import BLOCK, QUAD, WIDTH, block_count, fixed_score, is_scored, operand_order, page_address
+from .blocks import (
+    BLOCK,
+    QUAD,
+    WIDTH,
+    block_count,
+    operand_order,
+    page_address,
+    prefetch_metadata,
+    store_scores,
+)
 from .prefill_work import extent, find_stretch
 
 TUNE = {}
@@ -33,21 +43,33 @@ class Settings(KernelSettings):
     direct: bool
     """Queries go from memory straight to the matrix unit's registers, as words."""
     load_steps: int
-    least: int
-    early: bool
 
 
 @triton.jit
-def _load_keys(cache: View, page: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """The keys of a page as a matrix operand, `[dimensions, tokens]`."""
-    token = tl.arange(0, BLOCK)
-    if S.packed:
-        keys = nvfp4.unpack(nvfp4.load_packed(nvfp4.addresses(page, token), 0, ""))
-    else:
-        keys = tl.load((page + token * cache.strides[1])[:, None] + tl.arange(0, WIDTH))
-    if S.direct:  # The order that `_as_operand` gives the queries' dimensions.
-        keys = keys.reshape(BLOCK, 2, 4, 4, 4).permute(0, 1, 3, 2, 4).reshape(BLOCK, WIDTH)
-    return keys.to(tl.float8e4nv if S.fp8_dot else tl.bfloat16).T
+def _load_quad(
+    cache: View,
+    pages: tl.tensor,
+    entries: tl.tensor,
+    stride: tl.tensor,
+    live_pages: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tuple:
+    """The keys of each page, as a matrix operand. Each stage ends before the next, so that its loads overlap."""
+    token, ids, loaded, operands = tl.arange(0, BLOCK), (), (), ()
+    for slot in tl.static_range(QUAD):
+        ids += (tl.load(entries + tl.minimum(slot, live_pages - 1) * stride),)
+    for slot in tl.static_range(QUAD):
+        page = page_address(cache, ids[slot], pages)
+        if S.packed:
+            loaded += (nvfp4.load_packed(nvfp4.addresses(page, token), 0, ""),)
+        else:
+            loaded += (tl.load((page + token * cache.strides[1])[:, None] + tl.arange(0, WIDTH)),)
+    for slot in tl.static_range(QUAD):
+        keys = nvfp4.unpack(loaded[slot]) if S.packed else loaded[slot]
+        if S.direct:  # The order that `_as_operand` gives the queries' dimensions.
+            keys = keys.reshape(BLOCK, 2, 4, 4, 4).permute(0, 1, 3, 2, 4).reshape(BLOCK, WIDTH)
+        operands += (fp8.convert(keys, tl.float8e4nv if S.fp8_dot else tl.bfloat16).T,)
+    return operands
 
 
 @triton.jit
@@ -77,17 +99,53 @@ def _as_operand(loaded: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _best_products(
-    queries: tl.tensor, keys: tl.tuple, visible: tl.tensor, least_visible: tl.tensor, S: tl.constexpr
+    queries: tl.tensor, keys: tl.tuple, visible: tl.tensor, positive: tl.tensor, MASKED: tl.constexpr
 ) -> tl.tensor:
     """`[tile, 4 pages]`. `visible` counts each query's tokens from the start of the quad."""
     best = ()
     for slot in tl.static_range(QUAD):
-        dots = tl.dot(queries, keys[slot])
-        if S.masks_tail:  # noqa: SIM102 - the first test is made while compiling
-            if (slot + 1) * BLOCK > least_visible:
-                dots = tl.where(slot * BLOCK + tl.arange(0, BLOCK) < visible[:, None], dots, -float("inf"))
+        dots = fp8.dot(queries, keys[slot])
+        if MASKED:
+            # Bits 1 and 2 of a token name its thread. Without them it is a constant, and needs no register.
+            token = tl.arange(0, BLOCK)
+            dots = tl.where(slot * BLOCK + (token & ~6) < visible[:, None] - (token & 6), dots, -float("inf"))
         best += (tl.max(dots, 1),)
-    return tl.join(tl.join(best[0], best[2]), tl.join(best[1], best[3])).reshape(S.tile, QUAD)
+        if MASKED and queries.dtype == tl.float8e4nv:
+            schedule_fence(positive == -slot)
+    return tl.join(tl.join(best[0], best[2]), tl.join(best[1], best[3])).reshape(queries.shape[0], QUAD)
+
+
+@triton.jit
+def _score_tiles(
+    q: View,
+    upcoming: tl.tensor,
+    keys: tl.tuple,
+    first_vector: tl.tensor,
+    end_vector: tl.tensor,
+    place: tl.tuple,
+    output: tl.tuple,
+    S: tl.constexpr,
+) -> None:
+    """`place` holds the quad's first block, the request's blocks, and the tokens that its row 0 would see."""
+    first_block, blocks, visible_at_0 = place
+    score, first_row, init_blocks, local_blocks = output
+    first_clear = (((first_block + QUAD) * BLOCK - visible_at_0).to(tl.int64)) * S.heads
+    start = first_vector
+    for phase in tl.static_range(0 if S.masks_tail else 1, 2):  # First the rows that end inside the quad.
+        stop = end_vector if phase else tl.minimum(tl.maximum(first_clear, 0), end_vector).to(tl.int32)
+        while start < stop:
+            queries, upcoming = _as_operand(upcoming, S), _load_queries(q, start + S.tile, end_vector, S)
+            vector = start + tl.arange(0, S.tile)
+            row = (vector.to(tl.uint32) // S.heads).to(tl.int32)
+            best = _best_products(queries, keys, visible_at_0 + row - first_block * BLOCK, stop, phase == 0)
+
+            block, seen = first_block + tl.arange(0, QUAD), block_count(visible_at_0 + row)[:, None]
+            offset = (vector - row * S.heads) * score.strides[0] + (row - first_row) * score.strides[1]
+            stored = (vector < end_vector)[:, None] & (block < blocks)
+            store_scores(
+                (score.ptr + offset)[:, None] + block, best, stored, block, seen, init_blocks, local_blocks
+            )
+            start += S.tile
 
 
 @triton.jit
@@ -107,14 +165,7 @@ def _score_prefill(
     local_blocks: tl.int32,
     S: tl.constexpr,
 ) -> None:
-    if S.early:
-        thread = tl.arange(0, 128)
-        prefetch(seq_lens.ptr + thread * 8 * seq_lens.strides[0], thread * 8 < requests)
-        prefetch(starts.ptr + thread * 8 * starts.strides[0], thread * 8 < requests)
-        if tl.program_id(0) < 64:
-            sector, sectors = tl.program_id(0) * 128 + thread, tl.cdiv(width, 8)
-            at = table.ptr + sector // sectors * table.strides[0] + sector % sectors * 8 * table.strides[1]
-            prefetch(at, sector // sectors < requests)
+    prefetch_metadata(table, seq_lens, requests, width)
     follow_previous_kernel(S)
     batch = starts, seq_lens, requests, first_row, end_row, width
     request, quad, tile, steps = find_stretch(batch, S)
@@ -128,29 +179,13 @@ def _score_prefill(
         end_vector = end * S.heads - tl.maximum(tile, 0) * S.tile
         if stop > tl.maximum(tile, 0):
             upcoming = _load_queries(q, first_vector, end_vector, S)
-            keys = ()
-            for slot in tl.static_range(QUAD):
-                column = tl.minimum(first_block + slot, blocks - 1)
-                page = tl.load(table.ptr + request * table.strides[0] + column * table.strides[1])
-                keys += (_load_keys(cache, page_address(cache, page, pages), S),)
-
-            for start in range(first_vector, end_vector, S.tile):
-                queries, upcoming = _as_operand(upcoming, S), _load_queries(q, start + S.tile, end_vector, S)
-                vector = start + tl.arange(0, S.tile)
-                row = (vector.to(tl.uint32) // S.heads).to(tl.int32)
-                visible_at_0 = length - end + 1 - first_block * BLOCK
-                best = _best_products(queries, keys, visible_at_0 + row, visible_at_0 + start // S.heads, S)
-
-                block, seen = first_block + tl.arange(0, QUAD), block_count(length - end + 1 + row)[:, None]
-                at = (
-                    score.ptr
-                    + (vector - row * S.heads) * score.strides[0]
-                    + (row - first_row) * score.strides[1]
-                )
-                stored = (vector < end_vector)[:, None] & (block < blocks)
-                scored = is_scored(block, seen, init_blocks, local_blocks)
-                tl.store(at[:, None] + block, best, stored & scored)
-                tl.store(at[:, None] + block, fixed_score(block, seen, local_blocks), stored & ~scored)
+            entries = table.ptr + request * table.strides[0] + first_block * table.strides[1]
+            keys = _load_quad(cache, pages, entries, table.strides[1], blocks - first_block, S)
+            place, output = (
+                (first_block, blocks, length - end + 1),
+                (score, first_row, init_blocks, local_blocks),
+            )
+            _score_tiles(q, upcoming, keys, first_vector, end_vector, place, output, S)
 
         is_last = first_block + QUAD >= blocks
         request, quad = request + is_last, tl.where(is_last, 0, quad + 1)
@@ -162,7 +197,7 @@ def _launcher(
     query_dtype: torch.dtype, cache_dtype: torch.dtype, heads: int, masks_tail: bool, words: bool
 ) -> Launcher[Settings]:
     fp8_dot = torch.bfloat16 not in (query_dtype, cache_dtype)
-    warps = TUNE.get("warps", 4 if fp8_dot else 8)
+    warps = TUNE.get("warps", 4 if fp8_dot or torch.version.hip else 8)
     settings = Settings(
         heads=max(heads, 1),
         tile=16 * warps,
@@ -171,8 +206,6 @@ def _launcher(
         masks_tail=masks_tail,
         direct=fp8_dot and words,
         load_steps=TUNE.get("load_steps", 2),
-        least=TUNE.get("least", 2),
-        early=TUNE.get("early", True),
     )
     return Launcher(_score_prefill, settings, num_warps=warps, num_stages=1, maxnreg=TUNE.get("regs"))
 
