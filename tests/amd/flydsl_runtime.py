@@ -6,12 +6,12 @@ The hooks are private to FlyDSL, which is why the tests pin its version.
 import contextlib
 import ctypes
 import functools
-import os
 import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
 
+from dispatch_backends.amd.fly.launch import _environment
 from flydsl._mlir import ir
 from flydsl.compiler import jit_executor, jit_function
 
@@ -68,9 +68,8 @@ class Runtime:
 
     @contextlib.contextmanager
     def installed(self):
-        settings = {"ROCM_PATH": _toolkit().name, "FLYDSL_RUNTIME_ENABLE_CACHE": "0"}
         with (
-            mock.patch.dict(os.environ, settings),
+            _environment(ROCM_PATH=_toolkit().name),
             mock.patch.object(jit_function, "_run_pipeline", self._build),
             mock.patch.multiple(jit_executor, ExecutionEngine=self._engine, _resolve_runtime_libs=list),
         ):

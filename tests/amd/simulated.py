@@ -20,6 +20,8 @@ _STREAM = 0x5EA
 
 
 class Card:
+    _first = None
+
     def __init__(self, arch):
         self.arch, self.index = arch, int(arch.removeprefix("gfx"))
         self.kernel = functools.cache(functools.partial(wavesim.Kernel, arch=arch))
@@ -71,8 +73,13 @@ class Card:
         kernel.launch(grid, threads, arguments, self.memory, lds)
 
     def backend(self):
-        """Where Triton interprets, it cannot compile, and only the FlyDSL kernels are there."""
-        runtimes = {"fly": "flydsl"} | ({} if "TRITON_INTERPRET" in os.environ else {"common": "triton"})
+        """With the Triton kernels only where Triton can compile them.
+
+        It cannot while it interprets, and it keeps the FP8 conversions of a process's first AMD target.
+        """
+        Card._first = Card._first or self
+        compiles = Card._first is self and "TRITON_INTERPRET" not in os.environ
+        runtimes = {"fly": "flydsl"} | ({"common": "triton"} if compiles else {})
         ops = {}
         for op, implementations in amd.dispatch_backend().ops.items():
             for implementation in implementations:

@@ -17,7 +17,7 @@ from dispatch.testing.cases import index_score
 
 fx = pytest.importorskip("flydsl.expr")
 
-from dispatch_backends.amd.fly import launch, memory, nvfp4, score_decode, topk, wave  # noqa: E402
+from dispatch_backends.amd.fly import memory, nvfp4, score_decode, topk, wave  # noqa: E402
 
 from tests.amd import isa  # noqa: E402
 from tests.amd.simulated import CARDS, GFX942, GFX950  # noqa: E402
@@ -151,8 +151,6 @@ def test_the_target_is_the_card_whatever_the_environment_says(nothing_compiled, 
     monkeypatch.setenv("ARCH", "x86_64")
     monkeypatch.setenv("FLYDSL_GPU_ARCH", "gfx942")
     assert re.search(r"amdgcn_target .*gfx950", machine_code(GFX950, TOPK, "random").text)
-    with launch._targeting("gfx950"):
-        pass
     assert (os.environ["ARCH"], os.environ["FLYDSL_GPU_ARCH"]) == ("x86_64", "gfx942")
 
 

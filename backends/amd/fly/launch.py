@@ -81,7 +81,9 @@ class Launcher:
                     grid=words[:_GRID_AXES], block=(threads, 1, 1), stream=stream
                 )
 
-        with _compiling, _targeting(arch):
+        # FlyDSL takes its target only from the environment, and by itself assumes the first card, or gfx942.
+        # Its disk cache is off, because older releases would leave the dtypes out of the key.
+        with _compiling, _environment(ARCH=arch, FLYDSL_GPU_ARCH=arch, FLYDSL_RUNTIME_ENABLE_CACHE="0"):
             return flyc.compile(host, 0, fx.Stream(None))  # It also calls `host`, which loads the kernel.
 
 
@@ -107,10 +109,9 @@ def _views(kinds: Sequence[tuple[Any, int] | None], words: Iterator[fx.Int64]) -
 
 
 @contextmanager
-def _targeting(arch: str) -> Iterator[None]:
-    """FlyDSL takes its target only from these variables. Left alone, it assumes the first card, or gfx942."""
-    before = {name: os.environ.get(name) for name in ("ARCH", "FLYDSL_GPU_ARCH")}
-    os.environ.update(dict.fromkeys(before, arch))
+def _environment(**settings: str) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in settings}
+    os.environ.update(settings)
     try:
         yield
     finally:

@@ -4,6 +4,7 @@ import re
 from functools import partial
 
 import numpy as np
+import torch
 
 from . import instructions
 from .formats import FP8, GLOBAL, LANES, Fault, Type, to_bytes
@@ -171,11 +172,23 @@ def _buffer_store(waves, instruction, value, buffer, offset, base, cache_policy)
     waves.store(GLOBAL, addresses, value, inside)
 
 
+def _power_of_two(scale):
+    """Only the exponent of a conversion's scale counts."""
+    return (scale.view(np.uint32) & 0x7F800000).view(np.float32)[..., None]
+
+
 @_models("cvt.scalef32.pk.f32.fp8", "cvt.scalef32.pk.f16.fp8", "cvt.scalef32.pk.bf16.fp8")
 def _widen_fp8(waves, instruction, word, scale, upper):
-    if (scale != 1).any():
-        raise Fault("no model of a scaled conversion")
-    return instruction.kind.rounded(FP8[waves.arch][to_bytes(word >> 16 * upper.item())[..., :2]])
+    pair = FP8[waves.arch][to_bytes(word >> 16 * upper.item())[..., :2]]
+    return instruction.kind.rounded(pair * _power_of_two(scale))
+
+
+@_models("cvt.scalef32.pk.fp8.f32")
+def _narrow_to_fp8(waves, instruction, halves, first, second, scale, upper):
+    """It saturates, in the mode that Triton sets."""
+    numbers = np.stack(np.broadcast_arrays(first, second), 2) / _power_of_two(scale)
+    pair = torch.from_numpy(numbers.clip(-448, 448)).to(torch.float8_e4m3fn).view(torch.uint16).numpy()
+    return np.where(np.arange(2) == upper.item(), pair, halves)
 
 
 def _matrices(waves, operand, element, side):

@@ -124,7 +124,7 @@ def _to_float(waves, instruction, value):
     return instruction.kind.rounded(signed(value) if instruction.operation == "sitofp" else value)
 
 
-@models("fptosi")
+@models("fptosi", "fptoui")
 def _to_integer(waves, instruction, value):
     return instruction.kinds[0].numbers(value).astype(np.int64).astype(instruction.kind.dtype)
 
