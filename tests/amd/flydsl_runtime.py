@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from dispatch_backends.amd.fly.launch import _environment
+from dispatch_backends.amd.fly import launch
 from flydsl._mlir import ir
 from flydsl.compiler import jit_executor, jit_function
 
@@ -69,7 +69,8 @@ class Runtime:
     @contextlib.contextmanager
     def installed(self):
         with (
-            _environment(ROCM_PATH=_toolkit().name),
+            launch._environment(ROCM_PATH=_toolkit().name),
+            mock.patch.object(launch, "_load_hip_runtime", lambda: None),
             mock.patch.object(jit_function, "_run_pipeline", self._build),
             mock.patch.multiple(jit_executor, ExecutionEngine=self._engine, _resolve_runtime_libs=list),
         ):
@@ -79,6 +80,7 @@ class Runtime:
             raise errors[0]
 
     def _build(self, module, passes, **options):
+        assert self._card.is_current, "a kernel was loaded onto another card"
         self.builds.append(Build(module, passes))
 
     def _engine(self, *args, create=jit_executor.ExecutionEngine, **kwargs):

@@ -25,7 +25,7 @@ class Card:
     def __init__(self, arch):
         self.arch, self.index = arch, int(arch.removeprefix("gfx"))
         self.kernel = functools.cache(functools.partial(wavesim.Kernel, arch=arch))
-        self.memory = None
+        self.memory, self.is_current = None, False
 
     @functools.cached_property
     def flydsl(self):
@@ -55,21 +55,21 @@ class Card:
             ),
             mock.patch.multiple(
                 torch.cuda,
-                current_device=lambda: self.index,
-                device=contextlib.nullcontext,
+                current_device=self._current,
+                device=self._made_current,
                 get_device_properties=lambda _: properties,
             ),
             mock.patch.multiple(
                 torch._C,
                 create=True,
-                _cuda_getDevice=lambda: self.index,
+                _cuda_getDevice=self._current,
                 _cuda_getCurrentRawStream={self.index: _STREAM}.get,
             ),
         ):
             yield
 
     def launch(self, kernel, grid, threads, arguments, lds, stream):
-        assert stream == _STREAM, "a launch missed the current stream"
+        assert self.is_current and stream == _STREAM, "a launch went to another card or stream"
         kernel.launch(grid, threads, arguments, self.memory, lds)
 
     def backend(self):
@@ -95,6 +95,13 @@ class Card:
                 implementation.imported().run(*args, **kwargs)
 
         return dataclasses.replace(implementation, run=run)
+
+    def _current(self):
+        """Until the host code switches to this card, another one is current."""
+        return self.index if self.is_current else 0
+
+    def _made_current(self, index):
+        return mock.patch.object(self, "is_current", index == self.index)
 
     def _shard(self, kind, *fields):
         """A kernel reaches the scores of other ranks by offsets."""

@@ -17,7 +17,7 @@ from dispatch.testing.cases import index_score
 
 fx = pytest.importorskip("flydsl.expr")
 
-from dispatch_backends.amd.fly import memory, nvfp4, score_decode, topk, wave  # noqa: E402
+from dispatch_backends.amd.fly import decode_plan, integers, launch, memory, nvfp4, score_decode, topk, wave  # noqa: E402
 
 from tests.amd import isa  # noqa: E402
 from tests.amd.simulated import CARDS, GFX942, GFX950  # noqa: E402
@@ -154,6 +154,12 @@ def test_the_target_is_the_card_whatever_the_environment_says(nothing_compiled, 
     assert (os.environ["ARCH"], os.environ["FLYDSL_GPU_ARCH"]) == ("x86_64", "gfx942")
 
 
+@pytest.mark.skipif(bool(torch.version.hip), reason="the HIP runtime is here")
+def test_a_flydsl_built_for_another_rocm_is_an_error_and_no_abort():
+    with pytest.raises(OSError, match="libamdhip64"):
+        launch._load_hip_runtime()
+
+
 def _address_in_32_bits(view, *index):
     return view.address + fx.Int64(fx.Int32(memory.address_of(view, *index) - view.address))
 
@@ -163,7 +169,9 @@ def _unclamped(view, highest, *index):
 
 
 def _truncated_product(scale, magnitude):
-    return memory.least(((scale << 20).bitcast(fx.Float32) * float(magnitude)).bitcast(fx.Int32) >> 20, 0x7E)
+    return integers.least(
+        ((scale << 20).bitcast(fx.Float32) * float(magnitude)).bitcast(fx.Int32) >> 20, 0x7E
+    )
 
 
 def _key_of_bits(score):
@@ -192,7 +200,7 @@ FAULTS = {
         GFX950,
         SCORE,
         "nvfp4-out-of-range-pages",
-        score_decode,
+        decode_plan,
         "load_clamped",
         _unclamped,
         "outside",

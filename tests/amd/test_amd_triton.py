@@ -71,7 +71,8 @@ def _first_small_case(op):
 
 def _listings(card, op, every_variant):
     """The shared memory and the assembly of each kernel, once for each set of dtypes or for every variant."""
-    cases = _first_small_case(op), *(case for case in cases_of(op) if case.size is Size.PRODUCTION)
+    cases = [_first_small_case(op)]
+    cases += [case for case in cases_of(op) if case.size is Size.PRODUCTION or "-cache-" in case.name]
     found = {}
     backend = dispatch.Backend("triton-only", -1, OPS)
     with dispatch.registered(backend), mock.patch.object(torch.version, "hip", "offline"):

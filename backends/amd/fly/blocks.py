@@ -5,12 +5,8 @@ import flydsl.expr as fx
 from dispatch.arguments import INT32_MAX
 from dispatch.ops.minimax_m3 import BLOCK_TOKENS
 
-from .memory import View, greatest, load_clamped
-
-
-def quotient(dividend: fx.Int32, divisor: fx.Int32 | int) -> fx.Int32:
-    """Of numbers that are not negative, for which an unsigned division is the shorter code."""
-    return fx.Int32(fx.Uint32(dividend) // fx.Uint32(divisor))
+from .integers import greatest, quotient
+from .memory import View, load_clamped
 
 
 def block_count(tokens: fx.Int32) -> fx.Int32:

@@ -5,6 +5,7 @@ for the device and the dtypes, and never for a size or a stride. A function that
 device needs `@flyc.jit`.
 """
 
+import ctypes
 import os
 import threading
 from array import array
@@ -12,8 +13,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
+import flydsl
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 import torch
@@ -63,6 +66,7 @@ class Launcher:
 
     def _compile(self, tensors: Tensors, scalars: int) -> Callable[[int, int], None]:
         """The functions are made anew, because FlyDSL loads each onto the first device that runs it."""
+        _load_hip_runtime()
         arch = card(tensors[0].get_device()).arch
         kinds = [None if tensor is None else (_ELEMENTS[tensor.dtype], tensor.ndim) for tensor in tensors]
         length = _GRID_AXES + scalars + sum(1 + rank for _, rank in filter(None, kinds))
@@ -94,6 +98,12 @@ def warm_up(call: Callable[[], object]) -> None:
         call()
     finally:
         _warming_up.reset(token)
+
+
+def _load_hip_runtime() -> None:
+    """This raises if FlyDSL was built for another ROCm. Left to FlyDSL, that would abort the process."""
+    for library in Path(flydsl.__file__).parent.glob("_mlir/_mlir_libs/libfly_jit_runtime.so"):
+        ctypes.CDLL(str(library))
 
 
 def _words(address: fx.Int64, count: int) -> list[fx.Int64]:

@@ -6,6 +6,8 @@ import flydsl.expr as fx
 from flydsl.expr import rocdl
 from flydsl.expr.typing import T
 
+from .integers import greatest, least
+
 _STREAMING = 2
 """The `nt` bit of a buffer load: the line is not worth keeping in the caches."""
 
@@ -56,14 +58,6 @@ def shared_words(pointer: fx.Pointer, byte: fx.Int32, count: int) -> fx.Pointer:
     """`count` words of LDS, which must be aligned to their size."""
     kind = fx.PointerType.get(T.i32, fx.AddressSpace.Shared, 4 * count)
     return fx.inttoptr(kind, fx.Int32(fx.ptrtoint(pointer)) + byte)
-
-
-def least(first: fx.Numeric, second: fx.Numeric | int) -> fx.Numeric:
-    return (first < second).select(first, second)
-
-
-def greatest(first: fx.Numeric, second: fx.Numeric | int) -> fx.Numeric:
-    return (first > second).select(first, second)
 
 
 def _pointer(dtype: Any, address: fx.Int64) -> fx.Pointer:

@@ -15,7 +15,8 @@ from flydsl.expr.typing import T
 
 from dispatch.ops.minimax_m3 import BLOCK_TOKENS, KEY_WIDTH, NVFP4_CODE_BYTES, NVFP4_GROUP
 
-from .memory import least, load_from, shared_words
+from .integers import least
+from .memory import load_from, shared_words
 
 TILE = 16
 PAGE_TILES = BLOCK_TOKENS // TILE

@@ -1,10 +1,10 @@
 """Decode scores on the NVFP4 cache: a scan that is bound by memory.
 
-A wave streams a run of one request's blocks, a page at a time, with the next page in flight. The query
-vectors of up to 16 neighbouring requests, its group, wait in LDS as 64 columns. Members that have the same
-page at the same block take turns to read it, and the reader scores it for all of them.
+A wave streams a run of one request's blocks, a page at a time, with the next page in flight. The key table
+and the queries of the request's group wait in LDS.
 """
 
+import math
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -17,68 +17,35 @@ from torch import Tensor
 
 from dispatch.distributed import Shard, with_scorer
 from dispatch.ops import minimax_m3
-from dispatch.ops.minimax_m3 import BLOCK_TOKENS, INITIAL_SCORE, KEY_WIDTH, LOCAL_SCORE, NVFP4_PAGE_BYTES
+from dispatch.ops.minimax_m3 import BLOCK_TOKENS, KEY_WIDTH, NVFP4_PAGE_BYTES
 
 from ..card import card
 from . import nvfp4
-from .blocks import block_count, quotient, request_length, visible_tokens
+from .blocks import block_count
+from .decode_plan import (
+    COLUMNS,
+    MEMBERS,
+    Call,
+    Column,
+    Group,
+    block_at,
+    find_column,
+    find_group,
+    is_scored,
+    plan_reads,
+    write_fixed_scores,
+)
+from .integers import least, quotient
 from .launch import Launcher, warming_up
-from .memory import View, address_of, buffer, least, load, load_clamped, load_words, shared_words, store
+from .memory import address_of, buffer, load_words, shared_words, store
 from .nvfp4 import PAGE_TILES, TILE
-from .wave import LANES, ballot, count_bits, gathered, lowest_bit, of_lane
+from .wave import LANES, ballot, gathered, lowest_bit, my_lane, of_lane
 
 _WAVES = 4
-_COLUMNS = LANES
-_MEMBERS = 16
-_LOOKUPS_IN_FLIGHT = 8
 _WORKGROUPS_PER_UNIT = 8
 """A few times what a compute unit holds at once, so that long requests do not leave the others idle."""
 _HALF_OPERAND = LANES * 16
 """LDS holds the first 16 bytes of each lane's query operand, then the others, so reads have no conflicts."""
-_UNSEEN = float("-inf")
-
-
-class Call(NamedTuple):
-    q: View
-    cache: View
-    score: View
-    table: View
-    seq_lens: View
-    owners: View | None
-    """In context-parallel scoring: the elements from `score` to the scores of each rank's heads."""
-    requests: fx.Int32
-    heads: fx.Int32
-    query_len: fx.Int32
-    members: fx.Int32
-    """The size of a full group."""
-    runs: fx.Int32
-    """The waves that share a request's blocks."""
-    pages: fx.Int32
-    width: fx.Int32
-    init_blocks: fx.Int32
-    local_blocks: fx.Int32
-    rank: fx.Int32
-    ranks: fx.Int32
-    arch: str
-
-
-class Group(NamedTuple):
-    first: fx.Int32
-    """Its first request."""
-    size: fx.Int32
-    me: fx.Int32
-    """The member whose blocks this workgroup goes through."""
-    blocks: fx.Int32
-    """Lane m has the blocks of member m, or 0 if there is none."""
-
-
-class Column(NamedTuple):
-    """The query vector whose scores a lane writes. A column past the group's last member is never wanted."""
-
-    member: fx.Int32
-    visible: fx.Int32
-    query: fx.Int64
-    scores: fx.Int64
 
 
 class Shared(NamedTuple):
@@ -86,109 +53,28 @@ class Shared(NamedTuple):
     queries: fx.Pointer
 
 
-def _lane() -> fx.Int32:
-    return fx.thread_idx.x & LANES - 1
-
-
 def _wave() -> fx.Int32:
     return of_lane(fx.thread_idx.x >> 6, 0)
-
-
-def _find_group(call: Call) -> Group:
-    first = quotient(fx.block_idx.x, call.members) * call.members
-    size = least(call.members, call.requests - first)
-    blocks = block_count(request_length(call.seq_lens, first + least(_lane(), size - 1)))
-    return Group(first, size, fx.block_idx.x - first, (_lane() < size).select(least(blocks, call.width), 0))
-
-
-def _find_column(call: Call, group: Group) -> Column:
-    """Grid axis z counts off the columns of a request that has more than 64."""
-    place = fx.block_idx.z * _COLUMNS + _lane()
-    group_row = quotient(place, call.heads)
-    member = quotient(group_row, call.query_len)
-    token = group_row - member * call.query_len
-    request = group.first + least(member, group.size - 1)
-    visible = visible_tokens(request_length(call.seq_lens, request), token, call.query_len)
-    row, head = request * call.query_len + token, place - group_row * call.heads
-    return Column(
-        least(member, _MEMBERS), visible, address_of(call.q, row, head), _scores_of(call, head, row)
-    )
-
-
-def _scores_of(call: Call, head: fx.Int32, row: fx.Int32) -> fx.Int64:
-    if call.owners is None:
-        return address_of(call.score, head, row)
-    heads_each = quotient(call.heads, call.ranks)
-    owner = quotient(head, heads_each)
-    return address_of(call.score, head - owner * heads_each, row) + load(call.owners, owner) * 4
-
-
-def _block_at(call: Call, slot: fx.Int32) -> fx.Int32:
-    """A slot is a column of `score`. With one rank, it is the block."""
-    return slot * call.ranks + call.rank
 
 
 def _fill_shared(call: Call, column: Column) -> Shared:
     """Each thread makes a row of the key table, and a quarter of its column's query operand."""
     allocator, row_bytes = fx.SharedAllocator(), 4 * nvfp4.table_row_words(call.arch)
-    sizes = nvfp4.TABLE_ROWS * row_bytes, _COLUMNS * KEY_WIDTH
+    sizes = nvfp4.TABLE_ROWS * row_bytes, COLUMNS * KEY_WIDTH
     shared = Shared(*(allocator.allocate(size, 16).peek().ptr for size in sizes))
     quarter = column.query + fx.Int64(_wave() * 32)
     halves = [load_words(quarter + 16 * half) for half in range(2)]
     nvfp4.fill_table_row(shared.key_table, fx.thread_idx.x, call.arch)
     for half, words in enumerate(halves):
-        operand = nvfp4.query_operand([words[place] for place in range(4)], call.arch)
-        slot = _query_slot(shared, _lane() >> 4, half, _wave() * TILE + (_lane() & TILE - 1))
-        slot.store(fx.Vector.from_elements(operand, fx.Int32))
+        operand = nvfp4.query_operand([words[word] for word in range(4)], call.arch)
+        place = _query_words(shared, my_lane() >> 4, half, _wave() * TILE + (my_lane() & TILE - 1))
+        place.store(fx.Vector.from_elements(operand, fx.Int32))
     fx.gpu.barrier()
     return shared
 
 
-def _query_slot(shared: Shared, tile: fx.Int32, half: int, lane: fx.Int32) -> fx.Pointer:
+def _query_words(shared: Shared, tile: fx.Int32, half: int, lane: fx.Int32) -> fx.Pointer:
     return shared_words(shared.queries, (tile * 2 + half) * _HALF_OPERAND + lane * 16, 4)
-
-
-def _is_scored(call: Call, block: fx.Int32, seen: fx.Int32) -> fx.Boolean:
-    """Whether a row that sees `seen` blocks gets a product for this one, and not a fixed score."""
-    return (block >= call.init_blocks) & (block < seen - call.local_blocks)
-
-
-@flyc.jit
-def _write_fixed_scores(call: Call, group: Group, column: Column, slot: fx.Int32, live: fx.Boolean) -> None:
-    """Each lane has a block here, and the wave goes through the request's own columns."""
-    block, columns = _block_at(call, slot), ballot(column.member == group.me)
-    fewest_seen = block_count(of_lane(column.visible, lowest_bit(columns)))
-    columns = (ballot(live & ~_is_scored(call, block, fewest_seen)) != 0).select(columns, fx.Int64(0))
-    while columns != 0:
-        visible, scores = [of_lane(field, lowest_bit(columns)) for field in (column.visible, column.scores)]
-        seen = block_count(visible)
-        forced = (block >= seen - call.local_blocks).select(LOCAL_SCORE, INITIAL_SCORE)
-        if live & ~_is_scored(call, block, seen):
-            store(scores + fx.Int64(slot) * 4, (block < seen).select(forced, _UNSEEN))
-        columns = columns & columns - 1
-
-
-@flyc.jit
-def _plan_reads(
-    call: Call, group: Group, slot: fx.Int32, live: fx.Boolean
-) -> tuple[fx.Int64, fx.Int32, fx.Int32]:
-    """For a block in each lane: the lanes whose page this wave reads, the page, and the members it serves."""
-    block = _block_at(call, slot)
-    page, sharers = _page_of(call, group, group.me, block), fx.Int32(0)
-    for batch in range(0, group.size, _LOOKUPS_IN_FLIGHT):
-        for step in fx.range_constexpr(_LOOKUPS_IN_FLIGHT):
-            member = fx.Int32(batch) + step
-            needs = _is_scored(call, block, of_lane(group.blocks, member))
-            sharers = sharers | fx.Int32(needs & (_page_of(call, group, member, block) == page)) << member
-    me = fx.Int32(1) << group.me
-    turn = fx.Uint32(slot) % fx.Uint32(count_bits(sharers | me))
-    return ballot(live & (sharers & me != 0) & (turn == count_bits(sharers & me - 1))), page, sharers
-
-
-def _page_of(call: Call, group: Group, member: fx.Int32, block: fx.Int32) -> fx.Int32:
-    """A page that does not exist reads as one that does. Its scores are unspecified."""
-    request = group.first + least(member, group.size - 1)
-    return load_clamped(call.table, call.pages - 1, request, least(block, call.width - 1))
 
 
 def _next_page(call: Call, reads: fx.Int64, page: fx.Int32) -> Any:
@@ -199,16 +85,16 @@ def _next_page(call: Call, reads: fx.Int64, page: fx.Int32) -> Any:
 
 def _masked(dots: list[fx.Float32], visible: fx.Int32) -> list[fx.Float32]:
     """`visible` counts from the start of the page."""
-    limit = visible - (_lane() >> 4) * 4
+    limit = visible - (my_lane() >> 4) * 4
     seen = (limit >> 4) * 4 + least(limit & TILE - 1, 4)  # A lane has four tokens of each tile.
-    return [(place < seen).select(dot, _UNSEEN) for place, dot in enumerate(dots)]
+    return [(place < seen).select(dot, -math.inf) for place, dot in enumerate(dots)]
 
 
 def _largest(dots: list[fx.Float32]) -> fx.Float32:
     """Over a lane's own tokens, then over the four lanes that have the same column."""
     best = reduce(fx.arith.maxnumf, dots)
     for distance in TILE, 2 * TILE:
-        best = fx.arith.maxnumf(best, gathered(best, _lane() ^ distance))
+        best = fx.arith.maxnumf(best, gathered(best, my_lane() ^ distance))
     return best
 
 
@@ -217,22 +103,22 @@ def _score_page(
     call: Call, shared: Shared, column: Column, keys: list[nvfp4.Words], slot: fx.Int32, sharers: fx.Int32
 ) -> None:
     """Only the tiles of columns that want this page are multiplied."""
-    block = _block_at(call, slot)
-    wanted = (sharers >> column.member & 1 != 0) & _is_scored(call, block, block_count(column.visible))
+    block = block_at(call, slot)
+    wanted = (sharers >> column.member & 1 != 0) & is_scored(call, block, block_count(column.visible))
     visible = column.visible - block * BLOCK_TOKENS
     is_last = ballot(wanted & (visible < BLOCK_TOKENS)) != 0
-    columns, best = ballot(wanted), fx.Float32(_UNSEEN)
+    columns, best = ballot(wanted), fx.Float32(-math.inf)
     more = fx.Boolean(True)  # If the loop could be skipped, the compiler would decode after the refill.
     while more:
         tile = lowest_bit(columns) >> 4 & 3
         halves = [
-            fx.Vector(_query_slot(shared, tile, half, _lane()).load(T.vec(4, T.i32))) for half in (0, 1)
+            fx.Vector(_query_words(shared, tile, half, my_lane()).load(T.vec(4, T.i32))) for half in (0, 1)
         ]
         queries = [half[place] for half in halves for place in (0, 1, 2, 3)]
         dots = [dot for operand in keys for dot in nvfp4.dots(operand, queries, call.arch)]
         if is_last:
-            dots = _masked(dots, gathered(visible, tile * TILE + (_lane() & TILE - 1)))
-        best = (_lane() >> 4 == tile).select(_largest(dots), best)
+            dots = _masked(dots, gathered(visible, tile * TILE + (my_lane() & TILE - 1)))
+        best = (my_lane() >> 4 == tile).select(_largest(dots), best)
         columns = columns & ~(fx.Int64(0xFFFF) << fx.Int64(tile * TILE))
         more = columns != 0
     if wanted:
@@ -244,11 +130,11 @@ def _score_blocks(
     call: Call, shared: Shared, group: Group, column: Column, first: fx.Int32, end: fx.Int32
 ) -> None:
     """Those of up to 64 slots."""
-    slot = first + _lane()
-    reads, page, sharers = _plan_reads(call, group, slot, slot < end)
+    slot = first + my_lane()
+    reads, page, sharers = plan_reads(call, group, slot, slot < end)
     upcoming = _next_page(call, reads, page)
-    packed = [nvfp4.load_tile(upcoming, tile, _lane()) for tile in fx.range_constexpr(PAGE_TILES)]
-    _write_fixed_scores(call, group, column, slot, slot < end)
+    packed = [nvfp4.load_tile(upcoming, tile, my_lane()) for tile in fx.range_constexpr(PAGE_TILES)]
+    write_fixed_scores(call, group, column, slot, slot < end)
     while reads != 0:
         lane, reads = lowest_bit(reads), reads & reads - 1
         keys, packed = _decode_and_refill(call, shared, packed, _next_page(call, reads, page))
@@ -270,14 +156,14 @@ def _decode_and_refill(
         ]
         rocdl.sched_barrier(0)
         keys.append(nvfp4.key_operand(rows[tile], packed[tile], call.arch))
-        refilled.append(nvfp4.load_tile(upcoming, tile, _lane()))
+        refilled.append(nvfp4.load_tile(upcoming, tile, my_lane()))
     return keys, refilled
 
 
 @flyc.jit
 def _score_run(call: Call) -> None:
-    group = _find_group(call)
-    column = _find_column(call, group)
+    group = find_group(call)
+    column = find_column(call, group)
     slots = quotient(of_lane(group.blocks, group.me) + call.ranks - 1 - call.rank, call.ranks)
     run = quotient(slots + call.runs - 1, call.runs)
     if fx.block_idx.y * _WAVES * run < slots:
@@ -319,11 +205,11 @@ def index_score_decode(
 ) -> None:
     (tokens, heads, _), pages, width = q_idx.shape, index_cache.shape[0], minimax_m3.block_count(max_seq_len)
     requests, vectors = tokens // query_len, heads * query_len
-    members = min(max(_COLUMNS // max(vectors, 1), 1), _MEMBERS)
+    members = min(max(COLUMNS // max(vectors, 1), 1), MEMBERS)
     budget = card(q_idx.get_device()).compute_units * _WORKGROUPS_PER_UNIT
     workgroups = min(-(-width // (ranks * _WAVES)), -(-budget // max(requests, 1))) if pages else 0
     _launch(
-        (requests, workgroups, -(-vectors // _COLUMNS)),
+        (requests, workgroups, -(-vectors // COLUMNS)),
         (q_idx, index_cache, score, block_table, seq_lens, owners),
         *(requests, heads, query_len, members, workgroups * _WAVES, pages, width, init_blocks, local_blocks),
         *(rank, ranks),

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from dispatch.ops import minimax_m3
 
-from .blocks import block_count, quotient, request_length, visible_tokens
+from .blocks import block_count, request_length, visible_tokens
+from .integers import greatest, least, quotient
 from .launch import Launcher
-from .memory import View, address_of, buffer, greatest, least, load_clamped, load_from, store
+from .memory import View, address_of, buffer, load_clamped, load_from, store
 from .wave import LANES, ballot, count_bits, highest_lane, of_lane, of_previous_lane
 
 _STRIPS = 16

@@ -9,6 +9,10 @@ _SHIFT_WAVE_UP = 0x138
 """The DPP control `wave_shr:1`."""
 
 
+def my_lane() -> fx.Int32:
+    return fx.thread_idx.x & LANES - 1
+
+
 def ballot(condition: fx.Boolean) -> fx.Int64:
     """A mask of the lanes where it holds."""
     return fx.Int64(rocdl.ballot(T.i64, condition))
