@@ -28,8 +28,6 @@ from .state import (
     wrapped,
 )
 
-TUNE = {}
-
 
 @dataclass(frozen=True)
 class Settings(KernelSettings):
@@ -192,14 +190,9 @@ def _update(
 
 @cache
 def _launcher(adjacent_channels: bool) -> Launcher[Settings]:
-    return Launcher(
-        _update,
-        Settings(adjacent_channels),
-        num_warps=TUNE.get("warps", 4),
-        num_stages=1,
-        maxnreg=TUNE.get("regs"),
-        enable_fp_fusion=False,
-    )
+    # Given a register limit, the assembler asks for all of a region's rows at once.
+    options = {"num_warps": 4, "num_stages": 1, "maxnreg": 64, "enable_fp_fusion": False}
+    return Launcher(_update, Settings(adjacent_channels), **options)
 
 
 def summary_update(

@@ -15,14 +15,14 @@ from ..launch import KernelSettings, Launcher, View, follow_previous_kernel, mul
 from .tally import WORD_BITS
 from .topk_search import THREADS, find_best, gather, scatter
 
-TUNE = {}
 PART = tl.constexpr(WORD_BITS.value * THREADS.value)
 """What a program reads in one step."""
 LONG_ROW = tl.constexpr(4 * PART.value)
 """On an H100, a second launch costs about as much as four steps."""
 MOST_PARTS = 16
 """With k = 512, their shortlists make one step."""
-RESIDENT_PROGRAMS = 4
+PARTS_PER_MULTIPROCESSOR = 2
+"""More only add to the work of cutting each part down to k."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def _topk(
 
 @cache
 def _launchers(topk: int) -> tuple[Launcher[Settings], Launcher[Settings]]:
-    depth, registers = (4, 64) if topk <= 2 * THREADS.value else (8, TUNE.get("regs", 128))
+    depth, registers = (4, 64) if topk <= 2 * THREADS.value else (8, 80)
     options = {"num_warps": THREADS.value // 32, "num_stages": 1, "maxnreg": registers}
     return Launcher(_shortlist, Settings(depth), **options), Launcher(_topk, Settings(depth), **options)
 
@@ -104,9 +104,7 @@ def topk_regions(
     (rows, width), (shortlist, choose) = scores.shape, _launchers(topk)
     k, parts, lists, split_rows = min(topk, width), 1, scores, 0
     if rows and width > LONG_ROW.value:
-        parts = max(
-            1, min(MOST_PARTS, TUNE.get("res", RESIDENT_PROGRAMS) * multiprocessors(scores.device) // rows)
-        )
+        parts = max(1, min(MOST_PARTS, PARTS_PER_MULTIPROCESSOR * multiprocessors(scores.device) // rows))
     if parts > 1:
         lists, split_rows = scores.new_empty((rows, 2 * parts * k)), rows
     # With no rows to split this launches nothing, but a warm-up still reaches it.
