@@ -27,7 +27,7 @@ def _across_lanes(values: AlignedView, out: AlignedView, S: tl.constexpr):
     place = tl.arange(0, 512)
     loaded = tl.load(values.ptr + place)
     tl.store(out.ptr + place, tl.cumsum(loaded))
-    tl.store(out.ptr + 512 + place, tl.sort(loaded))
+    tl.store(out.ptr + 512 + place, tl.cumsum(loaded.reshape(32, 16), 0).reshape(512))
     tl.store(out.ptr + 1024 + place, loaded - tl.max(loaded))
 
 
@@ -52,5 +52,6 @@ def product(card, element):
 def across_lanes(card):
     values, out = torch.randperm(512).float(), torch.empty(3, 512)
     used = _run(card, _across_lanes, values, out)
-    assert torch.equal(out, torch.stack([values.cumsum(0), values.sort().values, values - 511]))
+    sums = values.cumsum(0), values.view(32, 16).cumsum(0).flatten()
+    assert torch.equal(out, torch.stack([*sums, values - 511]))
     return used

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from . import instructions
-from .formats import FP8, GLOBAL, LANES, Fault, Type, to_bytes
+from .formats import FP8, GLOBAL, LANES, LDS, Fault, Type, to_bytes
 
 _MODELS = {}
 _LANE = np.arange(LANES)
@@ -18,7 +18,7 @@ def _models(*names):
     return instructions.models(*(f"llvm.amdgcn.{name}" for name in names), table=_MODELS)
 
 
-_models("sched", "s.setprio", "s.waitcnt", "wave.barrier")(instructions.ignore)
+_models("sched", "s.setprio", "s.waitcnt", "wave.barrier", "asyncmark", "wait.asyncmark")(instructions.ignore)
 _models("s.setreg")(instructions.ignore)  # Triton sets the mode in which FP8 conversions saturate.
 _models("rsq")(instructions.on_floats(lambda value: value**-0.5))
 _models("rcp")(instructions.on_floats(np.reciprocal))
@@ -170,6 +170,13 @@ def _buffer_load(waves, instruction, buffer, offset, base, cache_policy):
 def _buffer_store(waves, instruction, value, buffer, offset, base, cache_policy):
     addresses, inside = _in_buffer(waves, instruction.kinds[0], buffer, offset, base)
     waves.store(GLOBAL, addresses, value, inside)
+
+
+@_models("global.load.async.lds")
+def _copy_to_lds(waves, instruction, source, target, size, offset, cache_policy):
+    """The lanes' pieces land one after another, from one address for the whole wave."""
+    pieces = waves.load(GLOBAL, source + offset, Type("i8", (size.item(),)))
+    waves.store(LDS, _read_first_lane(waves, None, target) + offset + _LANE.astype(np.uint32) * size, pieces)
 
 
 def _power_of_two(scale):

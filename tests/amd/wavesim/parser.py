@@ -11,7 +11,7 @@ import numpy as np
 from .formats import Fault, Type
 
 _HINTS = re.compile(
-    r";.*|, ![\w.]+ !\d+|,? align \d+| #\d+"
+    r";.*|#dbg_.*|, ![\w.]+ !\d+|,? align \d+| #\d+"
     r"|\b(?:range|captures|dereferenceable\w*|nofpclass|syncscope)\([^)]*\)"
     r"|(?<![\w.%@])(?:tail|nuw|nsw|nusw|exact|disjoint|nneg|samesign|inbounds|volatile|noundef|nonnull|inreg"
     r"|monotonic|noalias|readonly|writeonly|readnone|sideeffect|contract|afn|arcp|nnan|ninf|nsz|reassoc|fast)(?![\w.])"
@@ -102,7 +102,7 @@ class Module:
 
     def _type(self):
         token = self._tokens.popleft()
-        if token == "<":
+        if token in ("<", "["):
             count, _, element, _ = self._next(), self._next(), self._type(), self._next()
             return element._replace(shape=(int(count),))
         if token == "{":  # Intrinsics return structs of one type, which serve as vectors.
@@ -135,6 +135,8 @@ class Module:
         if token in ("splat", "ptrtoint", "getelementptr"):
             return self._expression(token).astype(kind.dtype)
         if kind.scalar in ("half", "bfloat", "float", "double"):
+            if self._accept("("):  # The payload of a NaN.
+                self._next(), self._next()
             return _float(token, kind)
         number = 1 if token == "true" else self._arrays[token] if token in self._arrays else int(token)
         return np.array(number % 2**64, np.uint64).astype(kind.dtype)
