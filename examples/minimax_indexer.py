@@ -1,7 +1,7 @@
 """Serve MiniMax-M3's indexer from a paged key cache, and compare its blocks with those of `transformers`.
 
-    pip install transformers
-    python examples/minimax_indexer.py
+pip install transformers
+python examples/minimax_indexer.py
 """
 
 import torch

@@ -1,7 +1,7 @@
 """Serve Qwen4Exp's PLE layer through `ple_ngram_ids` and `ple_gate_conv`, and compare with `transformers`.
 
-    pip install transformers
-    python examples/ple_layer.py
+pip install transformers
+python examples/ple_layer.py
 """
 
 import itertools

@@ -50,7 +50,7 @@ def _conv(
     rounds: tl.int32,
     S: tl.constexpr,
 ) -> None:
-    item, channels = program_share(S.block, S.vector, S)
+    item, channels = program_share(S)
     follow_previous_kernel(S)
     batch = Batch(
         state,

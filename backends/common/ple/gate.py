@@ -1,6 +1,5 @@
 """The gate. A stream of a token comes down to two numbers, its `Scales`; the rest is per channel."""
 
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,12 +14,6 @@ from .rows import Channels, Row, RowSettings, load_row, prefetch_run, program_sh
 _FEW_PROGRAMS = tl.constexpr(512)
 _CHANNELS_PER_THREAD = 24
 """At most. Fewer spend more of the time on exchanges between warps, and more leave too few warps."""
-
-
-@dataclass(frozen=True)
-class Settings(RowSettings):
-    stream_block: int
-    stream_vector: int
 
 
 class Operands(NamedTuple):
@@ -140,7 +133,7 @@ def _gate(
     eps: tl.float32,
     S: tl.constexpr,
 ) -> None:
-    token, stream = program_share(S.stream_block, S.stream_vector, S)
+    token, stream = program_share(S)
     row = Row(token, True)
     prefetch_stream(key, value, hidden, (key_weight, query_weight, conv_weight), token, stream, S)
     follow_previous_kernel(S)
@@ -153,11 +146,12 @@ def _gate(
 
 
 @cache
-def stream_launcher(kernel: Any, channels: int, width: int) -> Launcher[Settings]:
+def stream_launcher(kernel: Any, channels: int, width: int) -> Launcher[RowSettings]:
     """For a kernel with a program for each stream of each token."""
     block = triton.next_power_of_2(width)
     warps = min(triton.next_power_of_2(triton.cdiv(width, 32 * _CHANNELS_PER_THREAD)), 16)
-    return Launcher(kernel, Settings(channels // width, width, block, min(block, 4)), num_warps=warps)
+    settings = RowSettings(channels // width, width, block=block, vector=min(block, 4))
+    return Launcher(kernel, settings, num_warps=warps)
 
 
 def ple_gate(

@@ -8,8 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import KernelSettings, Launcher, View, follow_previous_kernel
-from ..search import find_requests, search_rounds
-from .rows import TUNE
+from ..search import PROBES, find_requests, search_rounds
+
+_IDS_PER_PROGRAM = 128
+"""One for each thread, because a 64-bit remainder is a long chain of instructions."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ def _hash_ngrams(
     # Start every load that need not wait for the search.
     size = tl.load(sizes.ptr + head * sizes.strides[0], is_head, other=1)
     offset = tl.load(offsets.ptr + head * offsets.strides[0], is_head)
-    recent, factors = (), ()
+    recent: tl.tuple = ()
+    factors: tl.tuple = ()
     for back in tl.static_range(S.context_length + 1):
         at = token[:, None] - back
         recent += (tl.load(ids.ptr + at * ids.strides[0], is_token & (at >= 0)),)
@@ -73,9 +76,9 @@ def _hash_ngrams(
 @cache
 def _launcher(context_length: int, heads_per_ngram: int) -> Launcher[Settings]:
     head_block = triton.next_power_of_2(context_length * heads_per_ngram)
-    token_block = max(1, TUNE.get("n_cells", 128) // max(head_block, 16))
+    token_block = max(1, _IDS_PER_PROGRAM // max(head_block, PROBES.value))
     settings = Settings(context_length, heads_per_ngram, head_block, token_block)
-    return Launcher(_hash_ngrams, settings, num_warps=TUNE.get("n_warps", 4))
+    return Launcher(_hash_ngrams, settings, num_warps=4)
 
 
 def ple_ngram_ids(

@@ -1,4 +1,4 @@
-"""Arithmetic that takes fewer instructions in PTX than Triton gives it. Each helper has a plain twin."""
+"""What Triton does in more instructions than PTX needs, or cannot say. Each helper has a plain twin."""
 
 import triton
 import triton.language as tl
@@ -11,7 +11,7 @@ def widen(x: tl.tensor) -> tl.tensor:
     """To fp32. Triton takes three instructions for a pair of bf16."""
     if has_ptx() and x.numel > 1 and x.dtype == tl.bfloat16:
         return tl.inline_asm_elementwise(
-            "{ .reg .b32 pair; mov.b32 pair, $2; mul.lo.u32 $0, pair, 0x10000; and.b32 $1, pair, 0xFFFF0000; }",
+            "{ .reg .b32 pair; mov.b32 pair, $2; shl.b32 $0, pair, 16; and.b32 $1, pair, 0xFFFF0000; }",
             "=r,=r,r",
             [x],
             tl.float32,
@@ -27,7 +27,7 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """From fp32, in pairs. Triton often converts one at a time, on a unit with a quarter of the rate."""
     if has_ptx() and x.numel > 1:
         CONVERT: tl.constexpr = (
-            "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE == tl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+            "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"
         )
         return tl.inline_asm_elementwise(CONVERT, "=r,r,r", [x], DTYPE.value, is_pure=True, pack=2)
     else:

@@ -1,6 +1,6 @@
 """Which channels of which rows a program works on, and their loads and stores."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import triton
@@ -10,7 +10,7 @@ from ..launch import KernelSettings, View
 from ..ptx import prefetch
 
 _PREFETCH_BITS = tl.constexpr(512)
-TUNE: dict[str, Any] = {}
+"""The distance between prefetches."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,11 @@ class RowSettings(KernelSettings):
 
     streams: int
     width: int
-    x: int = field(default=0, kw_only=True)
+    _: KW_ONLY
+    block: int
+    """The channels of a program."""
+    vector: int
+    """The adjacent channels of a thread."""
 
 
 class Channels(NamedTuple):
@@ -52,25 +56,20 @@ def padded(count: int) -> int:
 
 
 @triton.jit
-def channel_block(
-    stream: tl.tensor, first: tl.tensor, BLOCK: tl.constexpr, VECTOR: tl.constexpr, S: tl.constexpr
-) -> Channels:
-    """A thread holds runs of `VECTOR` channels.
-
-    Where the block is wider than the stream, short runs leave whole registers past its end, and the compiler
-    drops their arithmetic.
-    """
-    in_stream = first + tl.max_contiguous(tl.arange(0, BLOCK), VECTOR)
+def channel_block(stream: tl.tensor, first: tl.tensor, BLOCK: tl.constexpr, S: tl.constexpr) -> Channels:
+    # Where the block is wider than the stream, short vectors leave whole registers past its end, and the
+    # compiler drops their arithmetic.
+    in_stream = first + tl.max_contiguous(tl.arange(0, BLOCK), S.vector)
     mask = tl.full((BLOCK,), True, tl.int1) if S.width % BLOCK == 0 else in_stream < S.width
     return Channels(stream, in_stream, stream * S.width + in_stream, mask, stream * S.width + first)
 
 
 @triton.jit
-def program_share(BLOCK: tl.constexpr, VECTOR: tl.constexpr, S: tl.constexpr) -> tuple[tl.tensor, Channels]:
+def program_share(S: tl.constexpr) -> tuple[tl.tensor, Channels]:
     """This program's item of work and its channels. Neighbouring programs take neighbouring channels."""
-    BLOCKS: tl.constexpr = (S.width + BLOCK - 1) // BLOCK
+    BLOCKS: tl.constexpr = (S.width + S.block - 1) // S.block
     program = tl.program_id(0)
-    channels = channel_block(program // BLOCKS % S.streams, program % BLOCKS * BLOCK, BLOCK, VECTOR, S)
+    channels = channel_block(program // BLOCKS % S.streams, program % BLOCKS * S.block, S.block, S)
     return program // (BLOCKS * S.streams), channels
 
 

@@ -14,7 +14,7 @@ from dispatch.ops import ple
 
 from ..launch import View
 from ..search import find_requests
-from .ptx import narrow, silu, start_loads, widen
+from .ptx import narrow, silu, widen
 from .rows import Channels, row_of, store_row
 from .window import Slot, load_history, load_taps, store_state
 
@@ -101,7 +101,7 @@ def _read_tokens(
     S: tl.constexpr,
 ) -> tl.tuple:
     # Adding to a tuple would strip the names from the fields of its items.
-    numbers = ()
+    numbers: tl.tuple = ()
     for ahead in tl.static_range(S.stride):
         numbers += (first + ahead,)
     return [read(source, t, t < stop, row_of(batch.token_map, t, t < stop), channels) for t in numbers]
@@ -121,7 +121,7 @@ def _advance(
     """Finish the tokens, and return the history followed by their inputs."""
     series = history
     for ahead in tl.static_range(len(tokens)):
-        series += (widen(tokens[ahead].input) if DTYPE == tl.float32 else tokens[ahead].input,)
+        series += (widen(tokens[ahead].input) if DTYPE.is_fp32() else tokens[ahead].input,)
         y = convolve(series[ahead:], taps, S)
         finish(outputs, tokens[ahead], channels, tl.where(computed, y, tl.zeros_like(y)))
     return series
@@ -150,8 +150,6 @@ def _step(
     taps = load_taps(batch.weights, channels, S)
     tokens = _read_tokens(read, source, batch, channels, start, stop, S)
     history = load_history(batch.state, slot, channels, dropped, S.history, S)
-    if S.x & 1:
-        start_loads()
     series = _advance(history, tokens, taps, computed, outputs, channels, batch.state.ptr.dtype.element_ty, S)
     count = tl.where(stop > start, S.history - 1 + tl.minimum(stop - start, S.drafts), 0)
     store_state(batch.state, slot, channels, series[1:], count, S)
@@ -176,7 +174,7 @@ def _history_at(
 ) -> tl.tuple:
     """The entries before `token`: inputs as far back as `start`, and the state's before that."""
     stored = load_history(batch.state, slot, channels, token - start, S.history - (token - start), S)
-    history = ()
+    history: tl.tuple = ()
     for entry in tl.static_range(S.history):
         earlier = token - S.history + entry
         row = row_of(batch.token_map, earlier, earlier >= start)
@@ -210,7 +208,7 @@ def _span(
             last = _history_at(read, source, batch, slot, channels, start, end, S)
             store_state(batch.state, slot, channels, last, S.history, S)
         history = [widen(entry) for entry in history]
-        for first in tl.range(begin, stop, S.stride, num_stages=(S.x >> 4) + 1):
+        for first in range(begin, stop, S.stride):
             tokens = _read_tokens(read, source, batch, channels, first, stop, S)
             history = _advance(history, tokens, taps, slot.live, outputs, channels, tl.float32, S)[S.stride :]
 

@@ -11,11 +11,12 @@ from dispatch.ops.ple import Mode, history_length, request_count
 
 from ..launch import VECTOR_BYTES, Launcher, multiprocessors
 from ..search import search_rounds
-from .rows import TUNE, RowSettings
+from .rows import RowSettings
 
 _LONGEST_SPAN = 64
 """A span reads a history's worth of inputs again, so longer ones save work, but leave fewer programs."""
-_PROGRAMS_PER_MULTIPROCESSOR = 16
+_PROGRAMS_PER_MULTIPROCESSOR = 32
+_PREFILL_STRIDE = 8
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,6 @@ class Settings(RowSettings):
     history: int
     stride: int
     """The tokens whose loads are in flight together."""
-    block: int
-    vector: int
 
 
 Problem = tuple[int, int, Mode, int, int, int, bool, str]
@@ -51,7 +50,7 @@ def describe(
     return channels // width, width, mode, taps, dilation, drafts, packed_taps, innermost
 
 
-def walk_launcher(kernel: Any, settings: Settings, warps: int) -> Launcher[Any]:
+def walk_launcher(kernel: Any, settings: Settings, warps: int) -> Launcher[Settings]:
     # Fusing a product into a sum would skip a rounding that is part of the result.
     return Launcher(kernel, settings, num_warps=warps, enable_fp_fusion=False)
 
@@ -59,15 +58,13 @@ def walk_launcher(kernel: Any, settings: Settings, warps: int) -> Launcher[Any]:
 @cache
 def _launcher(kernel: Any, problem: Problem) -> Launcher[Settings]:
     _, width, mode, taps, dilation, drafts, _, innermost = problem
-    history, stride = history_length(taps, dilation), TUNE.get("stride", 8) if mode == "prefill" else drafts
-    # A thread takes as many channels as its registers hold.
+    history, stride = history_length(taps, dilation), _PREFILL_STRIDE if mode == "prefill" else drafts
+    # A thread takes as many channels as its registers hold. "spec" gains more from having more threads.
     held = history + taps + stride
-    vector = 1 if innermost != "channels" or held > 48 else 2 if held > 24 else 4
-    vector = TUNE.get("vec", vector)
+    vector = 1 if innermost != "channels" or held > 48 else 2 if mode == "spec" or held > 24 else 4
     warps = min(triton.next_power_of_2(triton.cdiv(width, 32 * vector)), 4)
-    return walk_launcher(
-        kernel, Settings(*problem, history, stride, 32 * warps * vector, vector, x=TUNE.get("wx", 0)), warps
-    )
+    settings = Settings(*problem, history, stride, block=32 * warps * vector, vector=vector)
+    return walk_launcher(kernel, settings, warps)
 
 
 def launch_walk(
@@ -94,11 +91,7 @@ def launch_walk(
     elif settings.mode == "spec":
         items, has_initial_states = max(requests, -(-tokens // settings.drafts)), None
     else:
-        share = (
-            tokens
-            * blocks
-            // (TUNE.get("waves", _PROGRAMS_PER_MULTIPROCESSOR) * multiprocessors(state.device))
-        )
+        share = tokens * blocks // (_PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(state.device))
         # With spans no shorter than the history, only a request's first reads the state.
         span = max(min(share, _LONGEST_SPAN), settings.history, settings.stride)
         span_bits, rounds = (span - 1).bit_length(), search_rounds(requests + 1)

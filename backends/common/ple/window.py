@@ -39,19 +39,18 @@ def _tile(columns: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.ten
 
 @triton.jit
 def load_taps(weights: View, channels: Channels, S: tl.constexpr) -> tl.tuple:
-    taps = ()
+    taps: tl.tuple = ()
     if S.packed_taps:
         # Each thread loads all the weights of its runs of channels, so none need to change threads.
-        BLOCK: tl.constexpr = channels.in_row.shape[0]
         PIECE: tl.constexpr = min(S.vector * (S.taps & -S.taps), 8)
-        runs = channels.first + tl.arange(0, BLOCK // S.vector)[:, None] * S.vector
-        mask = None if S.width % BLOCK == 0 else runs < (channels.stream + 1) * S.width
-        columns = ()
+        runs = channels.first + tl.arange(0, S.block // S.vector)[:, None] * S.vector
+        mask = None if S.width % S.block == 0 else runs < (channels.stream + 1) * S.width
+        columns: tl.tuple = ()
         for first in tl.static_range(0, S.vector * S.taps, PIECE):
             cells = weights.ptr + (runs * S.taps + (first + tl.arange(0, PIECE)))
             columns += _columns(tl.load(tl.multiple_of(cells, (2 * PIECE, 2 * PIECE)), mask))
         for tap in tl.static_range(S.taps):
-            taps += (_tile(columns[tap :: S.taps], 0, S.vector).reshape(BLOCK),)
+            taps += (_tile(columns[tap :: S.taps], 0, S.vector).reshape(S.block),)
     else:
         for tap in tl.static_range(S.taps):
             cells = weights.ptr + channels.in_row * weights.strides[0] + tap * weights.strides[1]
@@ -72,7 +71,7 @@ def load_history(
     state: View, slot: Slot, channels: Channels, first: tl.tensor, count: tl.tensor, S: tl.constexpr
 ) -> tl.tuple:
     """`S.history` entries: `count` of the state from `first` on, then zeros."""
-    history = ()
+    history: tl.tuple = ()
     if S.innermost == "entries" and S.history > 0:
         entries = tl.arange(0, padded(S.history))[None, :]
         mask = channels.mask[:, None] & (slot.remembers & (entries < count))

@@ -106,7 +106,7 @@ BUILDERS = {"ple_conv": conv, "ple_gate_conv": gate_conv}
 _add = case_table(BUILDERS)
 
 
-def add(mode: Mode, name: str, layouts: dict[str, Any] | None = None, **settings: Any) -> None:
+def add(mode: Mode, name: str, layouts: dict[str, Any] | None = None, /, **settings: Any) -> None:
     _add(f"{mode}-{name}", mode=mode, layouts={"conv_state": CHANNELS_LAST} | (layouts or {}), **settings)
 
 
@@ -130,9 +130,9 @@ for mode, counts in COUNTS.items():
         spare_entries=3,
     )
     add(mode, "far-slots", {"conv_state": permuted(0, 2, 1, within=far_apart)}, counts=[1, 1], slots=[3, 1])
-    mapped: dict[str, Any] = {"mode": mode, "dtype": FP16, "state_dtype": FP32, "extra": True}
-    add(name="mapped-fp16-with-fp32-state", other_rows=3, padding=1, **mapped)
-    add(name="rows-outside", counts=[1] * 3, other_rows=1, token_rows=[-1, 2, 4], in_range=False, **mapped)
+    mapped: dict[str, Any] = {"dtype": FP16, "state_dtype": FP32, "extra": True}
+    add(mode, "mapped-fp16-with-fp32-state", other_rows=3, padding=1, **mapped)
+    add(mode, "rows-outside", counts=[1] * 3, other_rows=1, token_rows=[-1, 2, 4], in_range=False, **mapped)
     add(
         mode,
         "odd-everything",
@@ -152,9 +152,10 @@ for mode, counts in COUNTS.items():
 
 add("decode", "longer-vectors", counts=[1] * 4, padding=-2)
 add("decode", "strided-state-and-weights", {"conv_state": stepped, "conv_weights": permuted(1, 0)})
+add("decode", "serving-32", counts=[1] * 32, fresh=[5], **PRODUCTION, size=Size.PRODUCTION)
 add("decode", "serving-one", counts=[1], **PRODUCTION, size=Size.PRODUCTION)
 add("decode", "each-rounding", counts=[1] * 60)
-add("decode", "wide", counts=[1, 1], streams=1, width=1032, taps=3, dilation=1)
+add("decode", "sliced-stream", counts=[1], streams=1, width=1032, taps=3, dilation=1)
 
 add("spec", "each-accepted-count", counts=[2] * 6, accepted=[0, 1, 2, 3, 4, 9])
 add("spec", "empty-requests", counts=[0, 2, 0, 0, 4, 0])

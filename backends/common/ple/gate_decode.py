@@ -1,0 +1,155 @@
+"""The gate and a "decode" step of the convolution, in one kernel."""
+
+from functools import cache
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dispatch.ops.ple import history_length
+
+from ..launch import AlignedView, Launcher, View, follow_previous_kernel, multiprocessors
+from .gate import (
+    apply_scales,
+    find_scales,
+    load_operands,
+    load_weight,
+    prefetch_stream,
+)
+from .ptx import start_loads
+from .rows import Channels, TokenMap, channel_block, load_row, padded, prefetch_run, program_share, row_of
+from .walk import NULL_SLOT, Outputs, Token, convolve, find_slot, finish
+from .walk_launch import Problem, Settings, walk_launcher
+from .window import load_history, load_taps, store_state
+
+_SLICE = 512
+_PREFETCHED_CHANNELS = tl.constexpr(2**19)
+"""In all requests together. A larger batch keeps the memory busy by itself."""
+_REGISTER_BYTES = 80 * 1024
+"""What a program may hold of the state and the gate's six operands, for two to fit a multiprocessor."""
+
+
+@triton.jit
+def _prefetch_history(
+    state: View,
+    state_indices: View,
+    request: tl.tensor,
+    requests: tl.tensor,
+    slots: tl.tensor,
+    channels: Channels,
+    S: tl.constexpr,
+) -> None:
+    """The previous kernel may yet change the slot, which would only waste the prefetch.
+
+    The slot is read round L1, so that no stale copy stays there for the load that counts.
+    """
+    COUNT: tl.constexpr = min(S.width, S.block)
+    small = tl.num_programs(0) <= _PREFETCHED_CHANNELS // COUNT
+    at = state_indices.ptr + request * state_indices.strides[0]
+    slot = tl.load(at, small & (request < requests), other=NULL_SLOT, cache_modifier=".cg")
+    for entry in tl.static_range(S.history):
+        start = state.ptr + slot * state.strides[0] + entry * state.strides[1] + channels.first
+        prefetch_run(start, COUNT, (slot > NULL_SLOT) & (slot < slots))
+
+
+@triton.jit
+def _gate_and_decode(
+    key: AlignedView,
+    value: AlignedView,
+    hidden: AlignedView,
+    key_weight: AlignedView,
+    query_weight: AlignedView,
+    conv_weight: AlignedView,
+    out: AlignedView,
+    normed_out: AlignedView,
+    state: AlignedView,
+    weights: View,
+    state_indices: View,
+    has_state: View,
+    token_indices: View,
+    rows: tl.int32,
+    requests: tl.int32,
+    slots: tl.int64,
+    eps: tl.float32,
+    S: tl.constexpr,
+) -> None:
+    token, channels = program_share(S)
+    stream = channel_block(channels.stream, 0, padded(S.width), S)
+    prefetch_stream(key, value, hidden, (key_weight, query_weight, conv_weight), token, stream, S)
+    prefetch_run(weights.ptr + stream.first * S.taps, S.width * S.taps, (token == 0) & S.packed_taps)
+    _prefetch_history(state, state_indices, token, requests, slots, channels, S)
+    follow_previous_kernel(S)
+
+    slot = find_slot(state_indices, has_state, token, requests, slots)
+    row = row_of(TokenMap(token_indices, rows), token, True)
+    operands = load_operands(key, value, hidden, key_weight, query_weight, row, stream)
+    own_value = load_row(value, row, channels.in_stream, channels.mask)
+    own_hidden = load_row(hidden, row, channels.in_row, channels.mask)
+    weight = load_weight(conv_weight, channels)
+    if S.block < S.width:
+        taps = load_taps(weights, channels, S)
+    history = load_history(state, slot, channels, 0, S.history, S)
+    start_loads()
+
+    gated, normed = apply_scales(find_scales(operands, stream, eps, S), own_value, weight)
+    if S.block >= S.width:  # Any sooner, their registers would leave room for only one program.
+        taps = load_taps(weights, channels, S)
+    series = history
+    series += (normed.to(state.ptr.dtype.element_ty),)
+    store_state(state, slot, channels, series[1:], S.history, S)
+    y = tl.where(slot.live, convolve(series, taps, S), tl.zeros_like(normed))
+    finish(Outputs(out, normed_out), Token(row, normed, (gated, own_hidden)), channels, y)
+
+
+@cache
+def _launchers(problem: Problem, state_bytes: int) -> tuple[Launcher[Settings], ...]:
+    """One whose programs take a stream, and one whose programs take a slice; or none, if neither would do."""
+    _, width, mode, taps, dilation, _, _, innermost = problem
+    history = history_length(taps, dilation)
+    held_bytes = max(width, _SLICE) * (history * state_bytes + 12)
+    if mode != "decode" or innermost != "channels" or held_bytes > _REGISTER_BYTES:
+        return ()
+
+    def launcher(block: int, vector: int) -> Launcher[Settings]:
+        settings = Settings(*problem, history, 1, block=block, vector=min(vector, block))
+        return walk_launcher(_gate_and_decode, settings, max(min(block, _SLICE) // (32 * vector), 1))
+
+    whole = launcher(triton.next_power_of_2(width), 2)
+    return whole, launcher(_SLICE, 4) if width > _SLICE else whole
+
+
+def _in_place(key: Tensor, hidden: Tensor, out: Tensor, normed_out: Tensor | None) -> bool:
+    """A result may take an input's place only if each stream is read by one program."""
+    inputs = key.data_ptr(), hidden.data_ptr()
+    return out.data_ptr() in inputs or (normed_out is not None and normed_out.data_ptr() in inputs)
+
+
+def try_in_one_kernel(
+    problem: Problem,
+    tokens: int,
+    operands: tuple[Tensor, ...],
+    eps: float,
+    out: Tensor,
+    normed_out: Tensor | None,
+    state: Tensor,
+    weights: Tensor,
+    state_indices: Tensor,
+    has_initial_states: Tensor | None,
+    token_indices: Tensor | None,
+) -> bool:
+    """Returns False, and does nothing, if the problem does not suit. `operands` are `ple_gate`'s tensors."""
+    launchers = _launchers(problem, state.itemsize)
+    if not launchers:
+        return False
+    whole, sliced = launchers
+    key, _, hidden, *_ = operands
+    streams = tokens * whole.settings.streams
+    slices = streams * -(-whole.settings.width // _SLICE)
+    # Each slice works out its stream's gate again. That is worth it while multiprocessors would be idle.
+    spread = slices <= 2 * multiprocessors(key.device) and not _in_place(key, hidden, out, normed_out)
+    tensors = *operands, out, normed_out, state.mT, weights, state_indices, has_initial_states, token_indices
+    scalars = key.shape[0], state_indices.shape[0], state.shape[0], eps
+    # One grid is empty. Warm-up must reach both.
+    whole((0 if spread else streams, 1, 1), tensors, *scalars)
+    sliced((slices if spread else 0, 1, 1), tensors, *scalars)
+    return True
