@@ -93,7 +93,7 @@ def _topk(
 
 @cache
 def _launchers(topk: int) -> tuple[Launcher[Settings], Launcher[Settings]]:
-    depth, registers = (4, 64) if topk <= 2 * THREADS.value else (8, 80)
+    depth, registers = (4, 64) if topk <= 2 * THREADS.value else (8, 128)
     options = {"num_warps": THREADS.value // 32, "num_stages": 1, "maxnreg": registers}
     return Launcher(_shortlist, Settings(depth), **options), Launcher(_topk, Settings(depth), **options)
 

@@ -59,17 +59,21 @@ def scatter(target: tl.tensor, ranks: tl.tensor, tile: tl.tensor, k: tl.tensor) 
 
 @triton.jit
 def _fold(scores: tl.tensor, count: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    """The maxima of a row's tiles, place by place. High scores come in runs, so neighbours must not meet."""
+    """The maxima of a row's tiles, place by place. The floor is good if high scores seldom share a place.
+
+    They come in runs, so neighbours never do. In shortlists they also recur, so each tile is turned further.
+    """
     TILE: tl.constexpr = DEPTH * THREADS
     thread, layer = tl.arange(0, THREADS)[None, :], tl.arange(0, DEPTH)[:, None]
-    tiles, column = tl.arange(0, WORD_BITS // DEPTH)[:, None, None] * TILE, layer * THREADS + thread
-    whole = count & -TILE
+    whole, column = count & -TILE, layer * THREADS + thread
     maxima = tl.load(scores + whole + column, column < count - whole, other=-float("inf"))
     for start in range(0, whole, WORD_BITS * THREADS):
-        # Reading the last whole tile again changes no maximum, and spares a mask on each load.
-        firsts = tl.minimum(start + tiles, whole - TILE).to(tl.uint32)
-        span = tl.load(scores + thread + firsts + layer * THREADS)
-        maxima = tl.maximum(maxima, tl.max(span, 0))
+        for turn in tl.static_range(WORD_BITS // DEPTH):
+            # Past the end, reading the last tile again is cheaper than masking the loads.
+            first = start + turn * TILE
+            own = (tl.minimum(first, whole - TILE) + (thread + turn * WORD_BITS) % THREADS).to(tl.uint32)
+            tile = tl.load(scores + own + (layer + turn) % DEPTH * THREADS)
+            maxima = tl.where(first < whole, tl.maximum(maxima, tile), maxima)
     return maxima
 
 
