@@ -1,205 +1,146 @@
 """The computation behind all three Step5 scorers: the sum over heads of `weight * max(0, query · key)`.
 
-A program keeps a block of query rows in shared memory, and streams paged keys past them a tile at a time.
+A program keeps a block of query rows in shared memory, and streams tiles of keys past them. Each head of
+each row is a column of the matrix product.
 """
 
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from dispatch.ops import step5
 
-from ..launch import VECTOR_BYTES, KernelSettings, View
+from .. import fp8
+from ..launch import Launcher, View
 from ..ptx import prefetch
+from .key_tiles import LINE_BYTES, TILE, Keys, KeySettings, PageLayout, load_scales, load_tile, page_of
 
-TUNE = {}
-_SCALE_BYTES = tl.constexpr(step5.SCALE_BYTES)
-_LINE_BYTES = tl.constexpr(128)
+REGION_BITS = tl.constexpr(step5.REGION_TOKENS.bit_length() - 1)
+MOST_COLUMNS = 128
+_FEWEST_COLUMNS = tl.constexpr(8)
+_FP8_WIDTH = tl.constexpr(128)
+"""Hopper's FP8 matrix unit has a short accumulator, which only heads of this width may use."""
+_THREADS = tl.constexpr(128)
 
 
 @dataclass(frozen=True)
-class ScoreSettings(KernelSettings):
+class ScoreSettings(KeySettings):
     groups: int
     """Row r is token `r // groups` and group `r % groups` of the queries."""
-    rows: int
-    """The rows of a block."""
     heads: int
-    width: int
-    page_keys: int
-    scaled: bool
-    """A page's keys are followed by their fp32 scales."""
-    page_stride: int
-    alignment: int
-    """Of every page, in bytes."""
-    run: int
-    """Keys that always share a page."""
-    tile: int
-    """The keys of one matrix product."""
+    request_rows: int
+    block_rows: int
     stages: int
-    early: int
-    pair: int
-    direct: int
-    evict: str
+    resident: int
+    """The programs to run on each multiprocessor."""
 
 
-class Keys(NamedTuple):
-    """The keys of one request. Those from `listed` on, and those of a page that does not exist, are zero."""
+class Block(NamedTuple):
+    """Consecutive rows of one request."""
 
-    cache: Any
-    pages: Any
-    entries: Any
-    """The request's row of the block table."""
-    listed: Any
-
-
-def page_layout(cache: Tensor) -> tuple[int, int, int]:
-    """The keys of a page, the stride of the pages, and their alignment."""
-    stride = cache.stride()[0]
-    return cache.shape[1], stride, math.gcd(cache.data_ptr(), stride, VECTOR_BYTES)
+    queries: Any
+    weights: Any
+    scores: Any
+    first_row: Any
+    rows: Any
 
 
-def score_settings(
-    groups: int, rows: int, heads: int, width: int, layout: tuple[int, int, int], scaled: bool
-) -> ScoreSettings:
-    page_keys, page_stride, alignment = layout
-    tile = TUNE.get("tile", 64)
-    return ScoreSettings(
-        groups=groups,
-        rows=min(max(triton.next_power_of_2(rows), TUNE.get("columns", 8) // heads), TUNE.get("most", 128) // heads),
-        heads=heads,
+def score_launcher(
+    kernel: triton.JITFunction,
+    groups: int,
+    rows: int,
+    heads: int,
+    width: int,
+    pages: PageLayout,
+    scaled: bool,
+) -> Launcher[ScoreSettings]:
+    columns = min(max(triton.next_power_of_2(rows) * heads, _FEWEST_COLUMNS.value), MOST_COLUMNS)
+    resident, stages = _occupancy(columns, width)
+    settings = ScoreSettings(
+        *pages,
+        run=math.gcd(pages[0], TILE.value),
         width=width,
-        page_keys=page_keys,
         scaled=scaled,
-        page_stride=page_stride,
-        alignment=alignment,
-        run=math.gcd(page_keys, tile),
-        tile=tile,
-        stages=TUNE.get("stages", 3),
-        pair=TUNE.get("pair", 2),
-        direct=TUNE.get("direct", 1),
-        early=TUNE.get("early", 0),
-        evict=TUNE.get("evict", ""),
+        shuffled=width != _FP8_WIDTH.value and not torch.version.hip,
+        groups=groups,
+        heads=heads,
+        request_rows=rows,
+        block_rows=columns // heads,
+        stages=stages,
+        resident=resident,
     )
+    registers = min(2**16 // (_THREADS.value * resident) // 8 * 8, 255)
+    return Launcher(kernel, settings, num_warps=_THREADS.value // 32, num_stages=1, maxnreg=registers)
 
 
-@triton.jit
-def request_keys(cache: View, pages: tl.tensor, table: View, request: tl.tensor, listed: tl.tensor) -> Keys:
-    return Keys(cache.ptr.to(tl.pointer_type(tl.float8e4nv)), pages, View(table.ptr + request * table.strides[0], table.strides[1:]), listed)
+def _occupancy(columns: int, width: int) -> tuple[int, int]:
+    """Programs on a multiprocessor, and pipeline stages.
+
+    Registers limit the programs. With few columns, one tile in flight for each is quickest on an H100.
+    """
+    if width == _FP8_WIDTH.value:
+        return 5 if columns <= 32 else 4 if columns == 64 else 3, 3
+    if columns == _FEWEST_COLUMNS.value:
+        return 4, 2
+    return (3, 3) if columns <= 32 else (2, 3)
 
 
 @triton.jit
 def score_block(
-    queries: View,
-    weights: View,
+    block: Block,
     keys: Keys,
-    scores: View,
-    first_row: tl.tensor,
     first_key: tl.tensor,
     end_key: tl.tensor,
     row_ends: tl.tensor,
-    live_rows: tl.tensor,
     ROWS: tl.constexpr,
     HEADS: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    """Score a span of keys for a block of rows, and store the columns below each row's entry of `row_ends`."""
-    RUNS: tl.constexpr = S.tile // S.run
-    run = tl.arange(0, RUNS) * S.run
-    listed = tl.minimum(keys.listed, end_key)
-    upcoming = _page_of(keys, run + first_key, listed, "", S)
+    """Score a span of keys for a block's first `ROWS` rows, and store each row's columns below `row_ends`.
 
-    # Columns are ordered so that most of a row's heads meet in one thread of the product.
-    NEAR: tl.constexpr = 2 if ROWS >= 4 else 8 // ROWS
-    QUAD: tl.constexpr = 8 // NEAR
+    If the block has fewer rows, the others repeat its last, and so need no mask.
+    """
+    run = tl.arange(0, TILE // S.run) * S.run
+    page = page_of(keys, run + first_key, S)
+
+    # In each 8 columns of the product, a thread holds 2. This order gives it whole rows if there are enough.
+    NEAR_HEADS: tl.constexpr = 2 if ROWS >= 4 else 8 // ROWS
+    NEAR_ROWS: tl.constexpr = 8 // NEAR_HEADS
     column = tl.arange(0, ROWS * HEADS)
-    row = first_row + tl.minimum(column // (QUAD * HEADS) * QUAD + column % 8 // NEAR, live_rows - 1)
-    head = column // 8 % (HEADS // NEAR) * NEAR + column % NEAR
-    weight = tl.load(head_address(weights, row, head, S))
-    operand = tl.load(head_address(queries, row, head, S)[:, None] + tl.arange(0, S.width))
-    # Hopper's FP8 matrix unit has a short accumulator, which only the narrow heads may use.
-    operand = _operand(operand, ROWS * HEADS, S).T
-    # Spare rows repeat the last one, so they need no mask.
-    cells = scores.ptr + (first_row + tl.minimum(tl.arange(0, ROWS), live_rows - 1)) * scores.strides[0]
-    cells, key = tl.broadcast(cells[None, :], tl.arange(0, S.tile)[:, None])
-    cells, room = _thread_order(cells + key, S), _thread_order(row_ends - key, S)
+    row = _row(block, column // (NEAR_ROWS * HEADS) * NEAR_ROWS + column % 8 // NEAR_HEADS)
+    head = column // 8 % (HEADS // NEAR_HEADS) * NEAR_HEADS + column % NEAR_HEADS
+    weights = tl.load(head_address(block.weights, row, head, S))
+    queries = tl.load(head_address(block.queries, row, head, S)[:, None] + tl.arange(0, S.width))
+    queries = _operand(queries, ROWS * HEADS, S).T
 
-    for first in tl.range(first_key, end_key, S.tile, num_stages=S.stages):
-        page, upcoming = upcoming, _page_of(keys, run + first + S.tile, listed, "", S)
-        start, place, exists = _locate(keys, page, run + first, S)
-        tile = _load_tile(start + place * S.width, exists, S)
-        dots = tl.dot(_operand(tile, ROWS * HEADS, S), operand)
-        terms = (tl.maximum(dots, 0.0) * weight).reshape(S.tile, ROWS // QUAD, HEADS // NEAR, QUAD, NEAR)
-        sums = tl.sum(tl.sum(terms, 2), 3).reshape(S.tile, ROWS)
+    cells = block.scores.ptr + _row(block, tl.arange(0, ROWS)) * block.scores.strides[0]
+    cells, key = tl.broadcast(cells[None, :], tl.arange(0, TILE)[:, None])
+    cells, room, key = _thread_order(cells), _thread_order(row_ends - key), _thread_order(key)
+
+    for first in tl.range(first_key, end_key, TILE, num_stages=S.stages):
+        dots = fp8.dot(_operand(load_tile(keys, page, run + first, S), ROWS * HEADS, S), queries)
+        terms = tl.maximum(dots, 0.0) * weights
+        terms = terms.reshape(TILE, ROWS // NEAR_ROWS, HEADS // NEAR_HEADS, NEAR_ROWS, NEAR_HEADS)
+        sums = tl.sum(terms.permute(0, 1, 3, 2, 4).reshape(TILE, ROWS, HEADS), 2)
         if S.scaled:
-            at = _spread(start + S.page_keys * S.width + place * _SCALE_BYTES, 1, S.run)
-            at += tl.arange(0, S.tile) % S.run * _SCALE_BYTES
-            sums *= _load_scales(at, _spread(exists, 1, S.run), S)[:, None]
-        tl.store(cells + first, _thread_order(sums, S), first < room)
+            sums *= load_scales(keys, page, run + first, S)[:, None]
+        tl.store(cells + (key + first), _thread_order(sums), first < room)
+        # A tile ahead, so that Triton pipelines the keys; and last, so that no register copy waits for it.
+        page = page_of(keys, run + first + TILE, S)
 
 
 @triton.jit
-def _thread_order(cells: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Flatten `[keys, rows]` so that each thread stores the sums that the product left with it."""
-    KEYS: tl.constexpr = cells.shape[0]
-    ROWS: tl.constexpr = cells.shape[1]
-    if S.direct and ROWS >= 4:
-        cells = cells.reshape(KEYS // 16, 2, 8, ROWS // 4, 4).permute(3, 1, 0, 2, 4).reshape(KEYS * ROWS)
-    return cells
-
-
-@triton.jit
-def _load_tile(runs: tl.tensor, exists: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """`[keys, width]`, from the address of each run."""
-    RUNS: tl.constexpr = S.tile // S.run
-    if S.width == 128:
-        at = _spread(runs, 1, S.run) + tl.arange(0, S.tile) % S.run * S.width
-        return _load_pieces(at, _spread(exists, 1, S.run), S.width, S)
-    else:
-        # Shared memory gets the order of the load. Runs alternate, so that a thread needs few pages, and
-        # the 64-byte pieces of two keys alternate, so that reading them back meets no bank conflict.
-        PAIR: tl.constexpr = S.pair if S.run > 1 else 1
-        PAIRS: tl.constexpr = S.run // PAIR
-        piece = tl.arange(0, S.tile * 4)
-        within = piece // (RUNS * 4 * PAIR) * PAIR + piece % PAIR
-        at = _spread(runs, PAIRS, 4 * PAIR) + within * S.width + piece // PAIR % 4 * 64
-        pieces = _load_pieces(at, _spread(exists, PAIRS, 4 * PAIR), 64, S)
-        return pieces.reshape(PAIRS, RUNS, 4, PAIR, 64).permute(1, 0, 3, 2, 4).reshape(S.tile, S.width)
-
-
-@triton.jit
-def _load_pieces(starts: tl.tensor, mask: tl.tensor, BYTES: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    at = tl.multiple_of(starts[:, None] + tl.arange(0, BYTES), (S.alignment, S.alignment))
-    return tl.load(at, mask[:, None], other=0.0, eviction_policy=S.evict)
-
-
-@triton.jit
-def _operand(vectors: tl.tensor, COLUMNS: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    COUNT: tl.constexpr = vectors.shape[0]
-    HELD: tl.constexpr = 4 if COLUMNS == 8 else 2
-    if S.width == 128:
-        return vectors
-    else:
-        split = vectors.to(tl.float16).reshape(COUNT, S.width // 64, 4, 16 // HELD, HELD)
-        return split.permute(0, 1, 3, 2, 4).reshape(COUNT, S.width)
-
-
-@triton.jit
-def _spread(vector: tl.tensor, TIMES: tl.constexpr, EACH: tl.constexpr) -> tl.tensor:
-    """The vector `TIMES` over, with each entry `EACH` times in a row."""
-    COUNT: tl.constexpr = vector.shape[0]
-    return tl.broadcast_to(vector[None, :, None], (TIMES, COUNT, EACH)).reshape(TIMES * COUNT * EACH)
-
-
-@triton.jit
-def _locate(keys: Keys, page: tl.tensor, key: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """The address of a key's page, the key's place in it, and whether the page exists."""
-    page = page.to(tl.uint32 if page.dtype == tl.int32 else tl.uint64)
-    start = keys.cache + page.to(tl.uint32).to(tl.int64) * S.page_stride
-    return start, (key.to(tl.uint32) % S.page_keys).to(tl.int32), page < keys.pages.to(tl.uint32)
+def prefetch_queries(block: Block, S: tl.constexpr) -> None:
+    LINES: tl.constexpr = S.width // LINE_BYTES
+    line = tl.arange(0, _THREADS)
+    row, head = line // (LINES * S.heads), line // LINES % S.heads
+    row, live = row + block.first_row, row < block.rows
+    prefetch(head_address(block.queries, row, head, S) + line % LINES * LINE_BYTES, live)
+    prefetch(head_address(block.weights, row, head, S), live)
 
 
 @triton.jit
@@ -209,45 +150,28 @@ def head_address(tensor: View, row: tl.tensor, head: tl.tensor, S: tl.constexpr)
 
 
 @triton.jit
-def prefetch_block(
-    queries: View,
-    weights: View,
-    keys: Keys,
-    first_row: tl.tensor,
-    first_key: tl.tensor,
-    end_key: tl.tensor,
-    live_rows: tl.tensor,
-    S: tl.constexpr,
-) -> None:
-    """Ask L2 for what `score_block` loads first. It leaves nothing in L1, so it may come before the wait."""
-    LINES: tl.constexpr = S.width // _LINE_BYTES
-    line = tl.arange(0, 128)
-    row, head = first_row + line // (LINES * S.heads), line // LINES % S.heads
-    live = row < first_row + live_rows
-    prefetch(head_address(queries, row, head, S) + line % LINES * _LINE_BYTES, live)
-    prefetch(head_address(weights, row, head, S), live)
-
-    line = tl.arange(0, S.early * S.tile * LINES)
-    key = first_key + line // LINES
-    page = _page_of(keys, key, tl.minimum(keys.listed, end_key), ".cg", S)
-    start, place, exists = _locate(keys, page, key, S)
-    prefetch(start + place * S.width + line % LINES * _LINE_BYTES, exists)
-    prefetch(start + place * S.width + (S.width - 1), exists & (S.scaled & (line % LINES == 0) & (place == S.page_keys - 1)))
-    if S.scaled:
-        prefetch(start + S.page_keys * S.width + place * _SCALE_BYTES, exists & (line % (8 * LINES) == 0))
+def _row(block: Block, index: tl.tensor) -> tl.tensor:
+    return tl.minimum(index, block.rows - 1) + block.first_row
 
 
 @triton.jit
-def _page_of(keys: Keys, key: tl.tensor, listed: tl.tensor, CACHE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    entry = keys.entries.ptr + key.to(tl.uint32) // S.page_keys * keys.entries.strides[0]
-    return tl.load(entry, key < listed, other=-1, cache_modifier=CACHE)
+def _operand(vectors: tl.tensor, COLUMNS: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    if S.width != _FP8_WIDTH:
+        vectors = fp8.convert(vectors, tl.float16)
+    if S.shuffled:
+        # The order of the dimensions is free. In this one, a thread reads its operand 16 bytes at a time.
+        COUNT: tl.constexpr = vectors.shape[0]
+        HELD: tl.constexpr = 4 if COLUMNS == _FEWEST_COLUMNS else 2
+        split = vectors.reshape(COUNT, S.width // 64, 4, 16 // HELD, HELD)
+        vectors = split.permute(0, 1, 3, 2, 4).reshape(COUNT, S.width)
+    return vectors
 
 
 @triton.jit
-def _load_scales(at: tl.tensor, mask: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    if S.alignment >= _SCALE_BYTES:
-        return tl.load(at.to(tl.pointer_type(tl.float32)), mask, other=0.0)
-    else:
-        byte = tl.arange(0, _SCALE_BYTES)
-        parts = tl.load(at.to(tl.pointer_type(tl.uint8))[:, None] + byte, mask[:, None], other=0).to(tl.int32) << 8 * byte
-        return tl.sum(parts, 1).to(tl.float32, bitcast=True)
+def _thread_order(cells: tl.tensor) -> tl.tensor:
+    """Flatten `[TILE, rows]` so that each thread stores the sums that the product left with it."""
+    ROWS: tl.constexpr = cells.shape[1]
+    COPIES: tl.constexpr = 4 // ROWS if ROWS < 4 else 1
+    held = tl.broadcast_to(cells[:, :, None], (TILE, ROWS, COPIES))
+    held = held.reshape(TILE // 16, 2, 8, ROWS * COPIES // 4, 4)
+    return held.permute(3, 1, 0, 2, 4).reshape(TILE * ROWS * COPIES)

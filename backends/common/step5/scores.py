@@ -14,70 +14,69 @@ from torch import Tensor
 from dispatch.ops import step5
 
 from ..launch import AlignedView, Launcher, View, follow_previous_kernel, multiprocessors
-from .paged_scores import (
-    TUNE,
+from .key_tiles import (
+    PAST_L1,
+    THROUGH_L1,
+    TILE,
+    PageLayout,
     page_layout,
-    prefetch_block,
+    prefetch_keys,
     request_keys,
-    score_block,
-    score_settings,
+    tile_count,
 )
+from .paged_scores import REGION_BITS, Block, ScoreSettings, prefetch_queries, score_block, score_launcher
 from .shares import find_share
 
-_REGION = tl.constexpr(step5.REGION_TOKENS)
-_METADATA_ROWS = 512
-_ROWS_AT_ONCE = tl.constexpr(_METADATA_ROWS)
+_METADATA_ROWS = tl.constexpr(512)
 _FILL_COLUMNS = tl.constexpr(1024)
+_FEW_REQUESTS = tl.constexpr(16)
 
 
 class _Batch(NamedTuple):
     seq_lens: Any
     requests: Any
-    rows: Any
-    """Of each request."""
     limit: Any
     """No row has more keys."""
 
 
 @triton.jit
-def _key_count(
-    batch: _Batch, request: tl.tensor, row: tl.tensor, live: tl.tensor, CACHE: tl.constexpr, S: tl.constexpr
+def _row_keys(
+    batch: _Batch,
+    request: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    S: tl.constexpr,
+    CACHE: tl.constexpr = THROUGH_L1,
 ) -> tl.tensor:
-    """The keys to score for a row of a request. Summaries are scored as far as the last row needs."""
+    """The keys to score for a row. Summaries are scored as far as the request's last row needs."""
     at = batch.seq_lens.ptr + request * batch.seq_lens.strides[0]
     if len(batch.seq_lens.strides) == 2:
         at += row * batch.seq_lens.strides[1]
     count = tl.maximum(tl.load(at, live, other=0, cache_modifier=CACHE), 0)
     if not S.scaled:
-        count = tl.maximum(count - 1, 0) // _REGION + 1
+        count = (tl.maximum(count - 1, 0) >> REGION_BITS) + 1
     return tl.minimum(count, batch.limit).to(tl.int32)
 
 
 @triton.jit
 def _most_keys(
-    batch: _Batch, request: tl.tensor, live: tl.tensor, CACHE: tl.constexpr, S: tl.constexpr
+    batch: _Batch, request: tl.tensor, live: tl.tensor, S: tl.constexpr, CACHE: tl.constexpr = THROUGH_L1
 ) -> tl.tensor:
-    count = _key_count(batch, request, 0, live, CACHE, S)
+    count = _row_keys(batch, request, 0, live, S, CACHE)
     if len(batch.seq_lens.strides) == 2:
-        for row in range(1, S.groups):
-            count = tl.maximum(count, _key_count(batch, request, row, live, CACHE, S))
+        for row in range(1, S.request_rows):
+            count = tl.maximum(count, _row_keys(batch, request, row, live, S, CACHE))
     return count
 
 
 @triton.jit
-def _tiles_of(keys: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """An empty request counts as a tile, so that no program has to step over many of them."""
-    return tl.maximum(keys - 1, 0) // S.tile + 1
-
-
-@triton.jit
 def _tiles(batch: _Batch, request: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    return tl.where(live, _tiles_of(_most_keys(batch, request, live, "", S), S), 0)
+    return tl.where(live, tile_count(_most_keys(batch, request, live, S)), 0)
 
 
 @triton.jit
 def _likely_tiles(batch: _Batch, request: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    return tl.where(live, _tiles_of(_most_keys(batch, request, live, ".cg", S), S), 0)
+    return tl.where(live, tile_count(_most_keys(batch, request, live, S, PAST_L1)), 0)
 
 
 @triton.jit
@@ -95,39 +94,31 @@ def _score_share(
     S: tl.constexpr,
 ) -> None:
     """Neighbouring programs take the same keys for different blocks of rows, so that they meet in L2."""
-    blocks = tl.cdiv(batch.rows, S.rows)
-    first_row, rank, ranks = rank % blocks * S.rows, rank // blocks, ranks // blocks
-    live_rows = tl.minimum(batch.rows - first_row, S.rows)
-    if S.early and S.overlap:
+    BLOCKS: tl.constexpr = (S.request_rows + S.block_rows - 1) // S.block_rows
+    first_row, rank, ranks = rank % BLOCKS * S.block_rows, rank // BLOCKS, ranks // BLOCKS
+    rows = tl.minimum(-first_row + S.request_rows, S.block_rows)
+
+    # A small batch is bound by its chain of loads. Walk the chain while the previous kernel still runs: the
+    # metadata may be stale, so this only prefetches, and it goes round L1.
+    if (batch.requests <= _FEW_REQUESTS) & S.overlap:
         request, tile, remaining = find_share(_likely_tiles, batch, batch.requests, rank, ranks, S)
         if (remaining > 0) & (request < batch.requests):
-            keys = request_keys(cache, pages, table, request, listed)
-            end_key = tl.minimum(_most_keys(batch, request, True, ".cg", S), (tile + remaining) * S.tile)
-            prefetch_block(queries, weights, keys, request * batch.rows + first_row, tile * S.tile, end_key, live_rows, S)
+            end_key = tl.minimum((tile + remaining) * TILE, _most_keys(batch, request, True, S, PAST_L1))
+            prefetch_queries(Block(queries, weights, scores, request * S.request_rows + first_row, rows), S)
+            prefetch_keys(request_keys(cache, pages, table, request, listed, end_key), tile * TILE, S)
     follow_previous_kernel(S)
 
     request, tile, remaining = find_share(_tiles, batch, batch.requests, rank, ranks, S)
     while remaining > 0:
-        count = _most_keys(batch, request, True, "", S)
-        tiles = tl.minimum(_tiles_of(count, S) - tile, remaining)
-        row_ends = count
+        count = _most_keys(batch, request, True, S)
+        tiles = tl.minimum(tile_count(count) - tile, remaining)
+        row_ends, end_key = count, tl.minimum((tile + tiles) * TILE, count)
         if len(batch.seq_lens.strides) == 2:
-            row = first_row + tl.minimum(tl.arange(0, S.rows), live_rows - 1)
-            row_ends = _key_count(batch, request, row, True, "", S)
-        score_block(
-            queries,
-            weights,
-            request_keys(cache, pages, table, request, listed),
-            scores,
-            request * batch.rows + first_row,
-            tile * S.tile,
-            tl.minimum((tile + tiles) * S.tile, count),
-            row_ends,
-            live_rows,
-            S.rows,
-            S.heads,
-            S,
-        )
+            row = first_row + tl.minimum(tl.arange(0, S.block_rows), rows - 1)
+            row_ends = _row_keys(batch, request, row, True, S)
+        block = Block(queries, weights, scores, request * S.request_rows + first_row, rows)
+        keys = request_keys(cache, pages, table, request, listed, end_key)
+        score_block(block, keys, tile * TILE, end_key, row_ends, S.block_rows, S.heads, S)
         request, tile, remaining = request + 1, 0, remaining - tiles
 
 
@@ -146,29 +137,30 @@ def _summary_scores(
     lengths: View,
     topk_lengths: View,
     requests: tl.int32,
-    query_len: tl.int32,
     pages: tl.int32,
     listed: tl.int32,
     capacity: tl.int32,
     S: tl.constexpr,
 ) -> None:
-    batch = _Batch(seq_lens, requests, query_len * S.groups, capacity)
-    rows = requests * batch.rows
-    describers = tl.cdiv(rows, _ROWS_AT_ONCE)
+    """The first programs write the metadata, and the others score."""
+    QUERY_LEN: tl.constexpr = S.request_rows // S.groups
+    rows = requests * S.request_rows
+    describers = tl.cdiv(rows, _METADATA_ROWS)
     if tl.program_id(0) < describers:
         follow_previous_kernel(S)
-        row = tl.program_id(0) * _ROWS_AT_ONCE + tl.arange(0, _ROWS_AT_ONCE)
+        row = tl.program_id(0) * _METADATA_ROWS + tl.arange(0, _METADATA_ROWS)
         token, live = row // S.groups, row < rows
         is_active = tl.load(slots.ptr + token * slots.strides[0], live) >= 0
-        length = tl.load(seq_lens.ptr + token // query_len * seq_lens.strides[0], live).to(tl.int64)
-        position = tl.where(is_active, length - query_len + token % query_len, 0)
-        region = tl.where(position < 0, position - (_REGION - 1), position) // _REGION
+        length = tl.load(seq_lens.ptr + token // QUERY_LEN * seq_lens.strides[0], live).to(tl.int64)
+        position = tl.where(is_active, length - QUERY_LEN + token % QUERY_LEN, 0)
+        region = position >> REGION_BITS
         tl.store(active.ptr + row, is_active, live)
         tl.store(positions.ptr + row, position, live)
         tl.store(current.ptr + row, region, live)
         tl.store(lengths.ptr + row, region + 1, live)
         tl.store(topk_lengths.ptr + row, region, live)
     else:
+        batch = _Batch(seq_lens, requests, capacity)
         rank, ranks = tl.program_id(0) - describers, tl.num_programs(0) - describers
         _score_share(query, weights, mean, table, scores, batch, pages, listed, rank, ranks, S)
 
@@ -185,38 +177,41 @@ def _mqa_logits(
     pages: tl.int32,
     listed: tl.int32,
     width: tl.int32,
+    part_bits: tl.int32,
     S: tl.constexpr,
 ) -> None:
-    batch = _Batch(seq_lens, requests, S.groups, listed)
+    batch = _Batch(seq_lens, requests, listed)
     rank, ranks = tl.program_id(0), tl.num_programs(0)
     by_request = View(weights.ptr, (weights.strides[0] * S.groups, weights.strides[0], weights.strides[1]))
     _score_share(q, by_request, cache, table, logits, batch, pages, listed, rank, ranks, S)
 
-    # Each row's tail is filled by as many programs as there are for it.
-    rows = requests * S.groups
-    parts = tl.maximum(ranks // rows, 1)
-    for job in range(rank, rows * parts, ranks):
-        row = job // parts
-        count = _key_count(batch, row // S.groups, row % S.groups, True, "", S)
-        cells = logits.ptr + row * logits.strides[0]
-        for first in range((count // _FILL_COLUMNS + job % parts) * _FILL_COLUMNS, width, parts * _FILL_COLUMNS):
-            column = first + tl.arange(0, _FILL_COLUMNS)
-            tl.store(cells + column, -float("inf"), (column >= count) & (column < width))
+    # Each row's tail is filled in `2**part_bits` interleaved parts.
+    for job in range(rank, requests * S.groups << part_bits, ranks):
+        row = tl.cast(job, tl.int32) >> part_bits
+        count = _row_keys(batch, row // S.groups, row % S.groups, True, S)
+        start = (count // _FILL_COLUMNS + job - (row << part_bits)) * _FILL_COLUMNS
+        for first in range(start, width, tl.cast(_FILL_COLUMNS, tl.int32) << part_bits):
+            column = tl.arange(0, _FILL_COLUMNS) + first
+            tl.store(
+                logits.ptr + row * logits.strides[0] + column,
+                -float("inf"),
+                (column >= count) & (column < width),
+            )
 
 
 @cache
 def _launcher(
-    groups: int, rows: int, heads: int, width: int, layout: tuple[int, int, int], scaled: bool
-) -> tuple[Launcher, int, int]:
-    """Also the blocks of a request's rows, and the programs that fit on a multiprocessor."""
-    settings = score_settings(groups, rows, heads, width, layout, scaled)
-    launch = Launcher(_mqa_logits if scaled else _summary_scores, settings, num_warps=TUNE.get("warps", 4), num_stages=1, maxnreg=TUNE.get("regs"))
-    return launch, -(-rows // settings.rows), TUNE.get("ctas", 4)
+    groups: int, rows: int, heads: int, width: int, pages: PageLayout, scaled: bool
+) -> Launcher[ScoreSettings]:
+    return score_launcher(
+        _mqa_logits if scaled else _summary_scores, groups, rows, heads, width, pages, scaled
+    )
 
 
-def _programs(launch: Launcher, blocks: int, resident: int, requests: int, keys: int) -> int:
-    tiles = requests * max(-(-keys // launch.settings.tile), 1)
-    return min(tiles, max(resident // blocks, 1)) * blocks
+def _scoring_programs(settings: ScoreSettings, room: int, requests: int, keys: int) -> int:
+    """As many as there is `room` or work for, and the same number for each block of a request's rows."""
+    blocks = -(-settings.request_rows // settings.block_rows)
+    return min(requests * (-(-keys // TILE.value) or 1), max(room // blocks, 1)) * blocks
 
 
 def summary_scores_decode(
@@ -234,18 +229,18 @@ def summary_scores_decode(
     out: tuple[Tensor, step5.DecodeMetadata],
 ) -> None:
     scores, (active, positions, current, lengths, _, topk_lengths, _) = out
+    metadata = active, positions, current, lengths, topk_lengths
     (tokens, _, heads, width), (pages, page_keys, _) = query.shape, mean.shape
     requests, listed = tokens // query_len, min(capacity, block_table.shape[1] * page_keys)
-    launch, blocks, resident = _launcher(
-        row_groups, query_len * row_groups, heads, width, page_layout(mean), False
-    )
-    describers = -(-tokens * row_groups // _METADATA_ROWS)
-    resident = resident * multiprocessors(query.device) - describers
+    launch = _launcher(row_groups, query_len * row_groups, heads, width, page_layout(mean), False)
+    describers = -(-tokens * row_groups // _METADATA_ROWS.value)
+    resident = launch.settings.resident * multiprocessors(query.device)
+    # Describers finish soon, so a few of them get places of their own and the rest take turns.
+    room = resident - min(describers, resident // 16)
     launch(
-        (describers + _programs(launch, blocks, resident, requests, capacity), 1, 1),
-        (query, weights, mean, block_table, slots, seq_lens, scores)
-        + (active, positions, current, lengths, topk_lengths),
-        *(requests, query_len, pages, listed, capacity),
+        (describers + _scoring_programs(launch.settings, room, requests, capacity), 1, 1),
+        (query, weights, mean, block_table, slots, seq_lens, scores, *metadata),
+        *(requests, pages, listed, capacity),
     )
 
 
@@ -263,10 +258,12 @@ def paged_mqa_logits(
     (requests, rows, heads, width), (pages, page_keys, _, _) = q.shape, kv_fused.shape
     if not rows:
         return
-    listed = min(max_seq_len, block_tables.shape[1] * page_keys)
-    launch, blocks, resident = _launcher(rows, rows, heads, width, page_layout(kv_fused), True)
+    launch = _launcher(rows, rows, heads, width, page_layout(kv_fused), True)
+    room = launch.settings.resident * multiprocessors(q.device)
+    programs = _scoring_programs(launch.settings, room, requests, max_seq_len)
+    part_bits = (programs // (requests * rows or 1) or 1).bit_length() - 1
     launch(
-        (_programs(launch, blocks, resident * multiprocessors(q.device), requests, max_seq_len), 1, 1),
+        (programs, 1, 1),
         (q, weights, kv_fused, block_tables, seq_lens, out),
-        *(requests, pages, listed, max_seq_len),
+        *(requests, pages, min(max_seq_len, block_tables.shape[1] * page_keys), max_seq_len, part_bits),
     )

@@ -15,16 +15,24 @@ from torch import Tensor
 from dispatch.ops import step5
 
 from ..launch import AlignedView, KernelSettings, Launcher, View, follow_previous_kernel, multiprocessors
-from .paged_scores import TUNE, head_address, page_layout, request_keys, score_block, score_settings
+from .key_tiles import TILE, PageLayout, page_layout, request_keys, tile_count
+from .paged_scores import (
+    MOST_COLUMNS,
+    REGION_BITS,
+    Block,
+    ScoreSettings,
+    head_address,
+    score_block,
+    score_launcher,
+)
 from .shares import find_share
 from .topk import topk_regions
 
 SCRATCH_BYTES = 240 * 2**20
 """For scores. It leaves room within 256 MiB for the plan, the top-k and the allocator's rounding."""
 
-_REGION = tl.constexpr(step5.REGION_TOKENS)
 _LANES = tl.constexpr(32)
-_LONGEST = tl.constexpr(2**31 - 1)
+_FIELDS = tl.constexpr(4)
 
 
 @dataclass(frozen=True)
@@ -72,12 +80,12 @@ def _plan_blocks(
 
     length = tl.load(seq_lens.ptr + request * seq_lens.strides[0], owned).to(tl.int64)
     position = tl.where(owned, length - end_token + row // S.groups, 0)
-    region = tl.where(position < 0, position - (_REGION - 1), position) // _REGION
+    region = position >> REGION_BITS
     tl.store(current.ptr + row, region, live)
 
     # A row with no more candidates than places needs no scores.
     candidates = tl.max(tl.where(live, tl.minimum(region, width), 0)).to(tl.int32)
-    record = blocks.ptr + block * 4
+    record = blocks.ptr + block * _FIELDS
     tl.store(record, request)
     tl.store(record + 1, first_row)
     tl.store(record + 2, end_row)
@@ -85,15 +93,26 @@ def _plan_blocks(
 
 
 @triton.jit
-def _regions(window: tl.tuple, block: tl.tensor, live: tl.tensor) -> tl.tensor:
+def _block_within(window: tl.tuple, block: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """A block's request, its first and end row within the window, and the regions that they need."""
     records, first_row, end_row = window
-    row, regions = tl.load(records + block * 4 + 1, live), tl.load(records + block * 4 + 3, live)
-    return tl.where(live & (row >= first_row) & (row < end_row), regions, 0)
+    record = records + block * _FIELDS
+    first = tl.maximum(tl.load(record + 1, live), first_row)
+    end = tl.minimum(tl.load(record + 2, live), end_row)
+    return tl.load(record, live), first, end, tl.where(first < end, tl.load(record + 3, live), 0)
 
 
 @triton.jit
 def _tiles(window: tl.tuple, block: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    return tl.where(live, tl.maximum(_regions(window, block, live) - 1, 0) // S.tile + 1, 0)
+    return tl.where(live, tile_count(_block_within(window, block, live)[3]), 0)
+
+
+@triton.jit
+def _upper_heads_are_padding(weights: View, first: tl.tensor, end: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Step5 pads four heads to eight, with zero weights. Without those, twice the rows fit in a product."""
+    row, head = first + tl.arange(0, 2 * S.block_rows)[:, None], tl.arange(S.heads // 2, S.heads)[None, :]
+    upper = tl.load(head_address(weights, row, head, S), row < end, other=0.0)
+    return tl.max((upper != 0).to(tl.int32)) == 0
 
 
 @triton.jit
@@ -103,7 +122,7 @@ def _score_window(
     mean: View,
     table: View,
     blocks: View,
-    scores: AlignedView,
+    scores: View,
     first_block: tl.int32,
     block_count: tl.int32,
     first_row: tl.int32,
@@ -113,37 +132,30 @@ def _score_window(
     S: tl.constexpr,
 ) -> None:
     follow_previous_kernel(S)
-    records = blocks.ptr + first_block * 4
-    window = records, first_row, end_row
+    window = blocks.ptr + first_block * _FIELDS, first_row, end_row
     by_row = View(scores.ptr - first_row * scores.strides[0], scores.strides)
     block, tile, remaining = find_share(_tiles, window, block_count, tl.program_id(0), tl.num_programs(0), S)
     while remaining > 0:
-        regions = _regions(window, block, True)
-        tiles = tl.minimum(_tiles(window, block, True, S) - tile, remaining)
+        request, first, end, regions = _block_within(window, block, True)
+        tiles = tl.minimum(tile_count(regions) - tile, remaining)
         if regions > 0:
-            keys = request_keys(mean, pages, table, tl.load(records + block * 4), listed)
-            first, end = tl.load(records + block * 4 + 1), tl.load(records + block * 4 + 2)
-            span = tile * S.tile, tl.minimum((tile + tiles) * S.tile, regions)
-
-            # Step5 pads four heads to eight. Without the padding, twice the rows fit in a product.
-            HALF: tl.constexpr = S.heads // 2
-            row = tl.arange(0, 2 * S.rows)
-            upper = head_address(weights, first + row[:, None], HALF + tl.arange(0, HALF)[None, :], S)
-            if tl.max((tl.load(upper, (first + row < end)[:, None], other=0.0) != 0).to(tl.int32)) == 0:
-                score_block(query, weights, keys, by_row, first, span[0], span[1], regions, end - first, 2 * S.rows, HALF, S)
+            first_key, end_key = tile * TILE, tl.minimum((tile + tiles) * TILE, regions)
+            keys = request_keys(mean, pages, table, request, listed, end_key)
+            if _upper_heads_are_padding(weights, first, end, S):
+                whole = Block(query, weights, by_row, first, end - first)
+                score_block(whole, keys, first_key, end_key, regions, 2 * S.block_rows, S.heads // 2, S)
             else:
-                for part in range(first, end, S.rows):
-                    score_block(query, weights, keys, by_row, part, span[0], span[1], regions, end - part, S.rows, S.heads, S)
+                for part in range(first, end, S.block_rows):
+                    half = Block(query, weights, by_row, part, end - part)
+                    score_block(half, keys, first_key, end_key, regions, S.block_rows, S.heads, S)
         block, tile, remaining = block + 1, 0, remaining - tiles
 
 
 @cache
-def _launchers(groups: int, layout: tuple[int, int, int]) -> tuple[Launcher, Launcher]:
-    settings = score_settings(groups, 128, step5.SCORED_HEADS, step5.CHANNELS, layout, scaled=False)
-    return (
-        Launcher(_plan_blocks, _PlanSettings(groups, 2 * settings.rows), num_warps=1),
-        Launcher(_score_window, settings, num_warps=TUNE.get("warps", 4), num_stages=1, maxnreg=TUNE.get("regs")),
-    )
+def _launchers(groups: int, pages: PageLayout) -> tuple[Launcher[_PlanSettings], Launcher[ScoreSettings]]:
+    heads = step5.SCORED_HEADS
+    score = score_launcher(_score_window, groups, MOST_COLUMNS // heads, heads, step5.CHANNELS, pages, False)
+    return Launcher(_plan_blocks, _PlanSettings(groups, 2 * score.settings.block_rows), num_warps=1), score
 
 
 def summary_select_prefill(
@@ -163,22 +175,23 @@ def summary_select_prefill(
     # Regions past the table tie at 0, so only the first `topk` of them can be chosen.
     width = min(capacity, listed + topk)
     plan, score = _launchers(groups, page_layout(mean))
-    block_rows, stride = plan.settings.rows, -(-width // 64) * 64
-    window = max(TUNE.get("scratch", SCRATCH_BYTES) // (4 * stride * block_rows), 1) * block_rows
+    block_rows, stride = plan.settings.rows, -(-width // TILE.value) * TILE.value
+    fitting = max(SCRATCH_BYTES // (4 * stride), 1)
+    window = fitting // block_rows * block_rows or fitting
 
-    blocks = query.new_empty((rows // block_rows + requests + 2, 4), dtype=torch.int32)
+    blocks = query.new_empty((rows // block_rows + requests + 2, _FIELDS.value), dtype=torch.int32)
     current = query.new_empty(rows, dtype=torch.int64)
     scores = query.new_empty_strided((min(window, rows), width), (stride, 1), dtype=torch.float32)
     plan((len(blocks), 1, 1), (query_start_loc, seq_lens, blocks, current), requests, tokens, width, topk)
     for first in range(0, max(rows, 1), window):  # Once even with no rows, for a warm-up.
         end = min(first + window, rows)
         score(
-            (multiprocessors(query.device) * TUNE.get("ctas", 2), 1, 1),
+            (multiprocessors(query.device) * score.settings.resident, 1, 1),
             (query, weights, mean, block_table, blocks, scores),
-            *(first // block_rows, (end - first) // block_rows + requests + 2),
+            *(first // block_rows, end // block_rows - first // block_rows + requests + 2),
             *(first, end, pages, min(listed, width)),
         )
-        if not TUNE.get("no_topk"):
-            topk_regions(
-                scores[: end - first], current[first:end], topk, topk_lengths=None, sort=True, out=out[first:end]
-            )
+        regions = out[first:end]
+        topk_regions(
+            scores[: end - first], current[first:end], topk, topk_lengths=None, sort=True, out=regions
+        )

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-_CHUNK = tl.constexpr(256)
+_LANES = tl.constexpr(32)
+"""Every warp finds the share by itself, which is quicker than meeting at barriers."""
 
 
 @triton.jit
@@ -15,33 +16,38 @@ def find_share(
     ranks: tl.tensor,
     S: tl.constexpr,
 ) -> tl.tuple:
-    """A program's first item, its first unit within that item, and the number of its units.
+    """A program's first item, its first unit within that item, and how many units it has, if any.
 
     `UNITS(batch, item, live, S)` gives the size of items, and 0 for one that is not `live`.
     """
-    item, before = 0, 0
+    item = 0
     if items == 1:
-        start, count = _stretch(UNITS(batch, item, items == 1, S), rank, ranks)
+        unit, count = _stretch(UNITS(batch, item, items == 1, S), rank, ranks)
     else:
-        index = tl.arange(0, _CHUNK)
-        leading = UNITS(batch, index, index < items, S)
-        units = leading
-        for first in range(_CHUNK, items, _CHUNK):
-            units += UNITS(batch, first + index, first + index < items, S)
-        start, count = _stretch(tl.sum(units), rank, ranks)
-
-        units, first = leading, 0
-        while first == item:
-            passed = before + tl.cumsum(units) <= start
-            passed &= first + index < items
-            more_items, more_units = tl.split(tl.sum(tl.join(passed.to(tl.int32), passed * units), 0))
-            item, before, first = item + more_items, before + more_units, first + _CHUNK
-            if first == item:
-                units = UNITS(batch, first + index, first + index < items, S)
-    return item, start - before, count
+        # Each lane sums a group of consecutive items. Find the group, then the item within it.
+        lane, group = tl.arange(0, _LANES), tl.cdiv(items, _LANES)
+        units = UNITS(batch, lane * group, lane * group < items, S)
+        for member in range(1, group):
+            units += UNITS(batch, lane * group + member, lane * group + member < items, S)
+        unit, count = _stretch(tl.sum(units), rank, ranks)
+        item, unit = _skip(units, unit)
+        item *= group
+        skipping = (group > 1) & (count > 0)
+        while skipping:
+            skipped, unit = _skip(UNITS(batch, item + lane, item + lane < items, S), unit)
+            item += skipped
+            skipping = (skipped == _LANES) & (item < items)
+    return item, unit, count
 
 
 @triton.jit
 def _stretch(total: tl.tensor, rank: tl.tensor, ranks: tl.tensor) -> tl.tuple:
-    each, longer = total // ranks, total % ranks
-    return rank * each + tl.minimum(rank, longer), each + (rank < longer).to(tl.int32)
+    each = ((total + ranks - 1).to(tl.uint32) // ranks.to(tl.uint32)).to(tl.int32)
+    return rank * each, tl.minimum(each, total - rank * each)
+
+
+@triton.jit
+def _skip(units: tl.tensor, unit: tl.tensor) -> tl.tuple:
+    """How many entries end at or before `unit`, and how far past them it lies."""
+    passed = tl.cumsum(units) <= unit
+    return tl.sum(passed.to(tl.int32)), unit - tl.sum(tl.where(passed, units, 0))

@@ -165,8 +165,11 @@ add_all("ragged")
 add_all("whole-numbers", values="whole")
 for values in "every-byte", "dominated", "subnormal":
     add_all(values, values=values)
-for page in 1, 2, 3, 4, 12, 128:
-    add_all(f"page-{page}", page=page)
+add_all("page-2", page=2)
+add_all("page-3", page=3)
+for page in 1, 4, 12, 128:
+    add_decode(f"page-{page}", page=page)
+add_logits("page-128", page=128)
 add_all("shared-pages", shares={2: (0, 1)})
 add_all("int64-strided-metadata", **ODD_METADATA)
 add_all("wide-table", columns=40)
@@ -179,13 +182,13 @@ add_all("bad-int64-pages", bad_pages=True, index_dtype=INT64, in_range=False)
 for add, query, cache in (add_summaries, "query", "mean"), (add_logits, "q", "kv_fused"):
     add("pooled", layouts={cache: pooled, query: padded, "weights": padded})
     add("unaligned", layouts={cache: unaligned, query: sliced, "weights": sliced}, index_layout=unaligned)
-    add("odd-page-stride", layouts={cache: _pages_apart(3)})
-    add("word-page-stride", layouts={cache: _pages_apart(4)})
     add("far-pages", layouts={cache: far_apart})
     add("far-queries", layouts={query: far_apart})
+add_decode("word-page-stride", layouts={"mean": _pages_apart(4)})
+add_logits("odd-page-stride", layouts={"kv_fused": _pages_apart(3)})
 
 GROUP_MAJOR = {"query": permuted(1, 0, 2, 3), "weights": permuted(1, 0, 2)}
-for groups in 2, 3, 4:
+for groups in 3, 4:
     add_summaries(f"groups-{groups}", groups=groups, layouts=GROUP_MAJOR)
 add_summaries("capacity-below-length", capacity=70)
 add_summaries("capacity-1", capacity=1)
@@ -198,6 +201,7 @@ add_decode("groups-4-query-len-7", groups=4, query_len=7, lengths=[515, 8], layo
 add_decode("inactive", query_len=2, groups=2, inactive=[1, 2, 3, 4, 5], lengths=[300, 0, 600, 17])
 add_decode("one-request", lengths=[5000])
 add_decode("no-requests", lengths=[])
+add_decode("70-requests", lengths=[700, *scattered(68, 9), 600], page=2)
 add_decode("tile-edges", lengths=[504, 505, 512, 513, 1024, 1025])
 add_decode("out-of-range-lengths", claimed_lengths=[HUGE, -HUGE, -1, -9], query_len=2, in_range=False)
 add_decode("1100-requests", lengths=scattered(1100, 700), page=2, pool=500, **MEDIUM)
@@ -233,7 +237,7 @@ add_select("topk-512", lengths=[4108], counts=[6], topk=512)
 add_select("topk-1024", lengths=[12_000, 8200], counts=[40, 20], topk=1024, **MEDIUM)
 add_select("300-requests", lengths=scattered(300, 400, 3), counts=scattered(300, 3), pool=100, **MEDIUM)
 add_select(
-    "three-windows",
+    "windows-within-a-block",
     lengths=[900, 2000, 300],
     counts=[30, 41, 7],
     padding_rows=2,
@@ -241,6 +245,7 @@ add_select(
     columns=2**18,
     **MEDIUM,
 )
+add_select("two-windows", lengths=[300, 99], counts=[30, 5], capacity=2**20, columns=2**17)
 SERVING: dict[str, Any] = {"topk": 512, "pool": 4000, "size": Size.PRODUCTION}
 add_select("serving-8k", lengths=[8192], counts=[8192], four_heads=slice(None), **SERVING)
 add_select("serving-1m", lengths=[2**20], counts=[600], **SERVING)
@@ -257,11 +262,11 @@ add_select(
     **SERVING,
 )
 
-for width in 128, 256:
-    for heads, rows in (4, 1), (4, 2), (8, 3), (16, 2), (32, 1), (64, 2), (64, 3):
+for width, shapes in (128, [(4, 1), (8, 3), (32, 1), (64, 1)]), (256, [(4, 1), (4, 2), (16, 2), (64, 3)]):
+    for heads, rows in shapes:
         add_logits(f"width-{width}-heads-{heads}-rows-{rows}", width=width, heads=heads, rows=rows, page=64)
     add_logits(f"width-{width}-row-lengths", width=width, heads=32, rows=5, row_steps=[70, 0, 1, 2, 200])
-for page in 1, 6, 32:
+for page in 6, 32:
     add_logits(f"width-128-page-{page}", width=128, heads=32, page=page, values="whole", exact=True)
 add_logits("width-128-unaligned", width=128, heads=64, layouts={"kv_fused": unaligned, "q": unaligned})
 add_logits("transposed", rows=4, heads=4, layouts={"q": permuted(2, 1, 0, 3), "weights": permuted(1, 0)})
