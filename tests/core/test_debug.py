@@ -81,9 +81,8 @@ def test_a_table_may_hold_anything_past_the_length(debug):
     assert runs_on_a_stub("index_score_decode", named)
 
 
-def test_tracing_reads_no_values_but_the_compiled_call_does(debug):
+def test_tracing_reads_no_values_but_the_compiled_call_does(debug, fresh_compiler):
     op, name, place, value, message = BAD_VALUES[2]
-    torch.compiler.reset()
     compiled = torch.compile(dispatch.ops.index_score_decode, backend="aot_eager", fullgraph=True)
     compiled(**arguments(op))
     with pytest.raises(ValueError, match=re.escape(message)):

@@ -24,7 +24,7 @@ def test_a_bad_handle_is_refused(handle, message):
     assert bits(named) == bits(arguments("index_score_decode"))
 
 
-def test_compiled_code_runs_the_op_between_two_graphs():
+def test_compiled_code_runs_the_op_between_two_graphs(fresh_compiler):
     graphs, handle = [], VirtualRanks(2)
 
     def step(named):
@@ -32,7 +32,6 @@ def test_compiled_code_runs_the_op_between_two_graphs():
         dispatch.op(OP, **named, handle=handle)
         return named["score"] + 1
 
-    torch.compiler.reset()
     compiled = torch.compile(step, backend=lambda graph, _: graphs.append(graph) or graph)
     with dispatch.registered(dispatch.Backend("stub", 1000, {OP: lambda q, cache, score, *_: score.neg_()})):
         named = arguments("index_score_decode")

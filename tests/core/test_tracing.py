@@ -11,17 +11,7 @@ from small_calls import FP8, OPS, arguments, bits, normal, outcome, tensors
 import dispatch
 
 every_op = pytest.mark.parametrize("op", OPS)
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-    # A graph from an earlier run would hide a change in how an op decomposes.
-    with (
-        torch._inductor.config.patch(fx_graph_cache=False),
-        torch._functorch.config.patch(enable_autograd_cache=False),
-    ):
-        yield
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def caller(op):
