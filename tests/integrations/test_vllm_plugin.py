@@ -130,6 +130,7 @@ def test_a_kernel_that_raises_is_not_retried_in_vllm(write):
     adapters.register()
     with (
         dispatch.registered(dispatch.Backend("faulty", -1, {"topk_regions": faulty})),
-        dispatch.use("faulty"),pytest.raises(ValueError, match="half written")
+        dispatch.use("faulty"),
+        pytest.raises(ValueError, match="half written"),
     ):
         select(SCORES, CURRENT, 2)

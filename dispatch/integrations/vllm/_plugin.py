@@ -41,7 +41,7 @@ REPLACED: dict[str, tuple[ModuleType, list[str]]] = {
 
 _FASTER_ON = "sm_90"
 """The one architecture on which the adapters have been timed beside vLLM."""
-_LEAST_ELEMENTS = {"minimax_m3_index_topk": 2**22}
+_LEAST_ELEMENTS = {"minimax_m3_index_topk": 2**23}
 """With a smaller first argument, the adapter's own launches cost more than its op saves."""
 
 logger = logging.getLogger("vllm.dispatch")  # A child of vLLM's logger, so it is shown wherever that is.
