@@ -1,72 +1,104 @@
-"""The convolution over rows that are in memory."""
+"""Chooses how a convolution is divided among programs, and launches it."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import triton
-import triton.language as tl
 from torch import Tensor
 
-from dispatch.ops.ple import Mode
+from dispatch.ops.ple import Mode, history_length, request_count
 
-from ..launch import AlignedView, View, follow_previous_kernel
-from .rows import Channels, Row, TokenMap, load_row, program_share
-from .walk import Batch, Outputs, Token, walk
-from .walk_launch import describe, launch_walk
+from ..launch import VECTOR_BYTES, Launcher, multiprocessors
+from ..search import search_rounds
+from .rows import RowSettings
+from .walk import convolve_batch
 
-
-class Source(NamedTuple):
-    inputs: Any
-    residual: Any
-    outer_residual: Any
-
-
-@triton.jit
-def _read(source: Source, token: tl.tensor, wanted: tl.tensor, row: Row, channels: Channels) -> Token:
-    x = load_row(source.inputs, row, channels.in_row, channels.mask)
-    if source.outer_residual is None:
-        return Token(row, x, ())
-    else:
-        residual = load_row(source.residual, row, channels.in_row, channels.mask)
-        return Token(row, x, (residual, load_row(source.outer_residual, row, channels.in_row, channels.mask)))
+_LONGEST_SPAN = 64
+"""A span reads a history's worth of inputs again, so longer ones save work, but leave fewer programs."""
+_PROGRAMS_PER_MULTIPROCESSOR = 32
+_PREFILL_STRIDE = 8
 
 
-@triton.jit
-def _conv(
-    inputs: AlignedView,
-    residual: AlignedView,
-    outer_residual: AlignedView,
-    state: AlignedView,
-    weights: View,
-    state_indices: View,
-    starts: View,
-    accepted: View,
-    has_state: View,
-    token_indices: View,
-    rows: tl.int32,
-    tokens: tl.int32,
-    requests: tl.int32,
-    slots: tl.int64,
-    span_bits: tl.int32,
-    rounds: tl.int32,
-    S: tl.constexpr,
+@dataclass(frozen=True)
+class Settings(RowSettings):
+    mode: Mode
+    taps: int
+    dilation: int
+    drafts: int
+    """The most tokens of a request in "spec", and otherwise 1."""
+    packed_taps: bool
+    """Whether the weights are contiguous, and aligned in each stream."""
+    innermost: str
+    """The axis of the state whose stride is 1: "channels", "entries" or "neither"."""
+    history: int
+    stride: int
+    """The tokens whose loads are in flight together."""
+
+
+Problem = tuple[int, int, Mode, int, int, int, bool, str]
+"""What a call fixes of the settings: those up to `innermost`. A plain tuple is the quickest key."""
+
+
+def describe(
+    width: int, state: Tensor, weights: Tensor, mode: Mode, dilation: int, spec_query_len: int
+) -> Problem:
+    channels, taps = weights.shape
+    packed_taps = weights.stride() == (taps, 1) and (weights.data_ptr() | 2 * width) % VECTOR_BYTES == 0
+    _, across, along = state.stride()
+    innermost = "channels" if across == 1 else "entries" if along == 1 else "neither"
+    drafts = spec_query_len if mode == "spec" else 1
+    return channels // width, width, mode, taps, dilation, drafts, packed_taps, innermost
+
+
+def walk_launcher(kernel: Any, settings: Settings, warps: int) -> Launcher[Settings]:
+    # Fusing a product into a sum would skip a rounding that is part of the result.
+    return Launcher(kernel, settings, num_warps=warps, enable_fp_fusion=False)
+
+
+@cache
+def _launcher(problem: Problem) -> Launcher[Settings]:
+    _, width, mode, taps, dilation, drafts, _, innermost = problem
+    history, stride = history_length(taps, dilation), _PREFILL_STRIDE if mode == "prefill" else drafts
+    # A thread takes as many channels as its registers hold. "spec" gains more from having more threads.
+    held = history + taps + stride
+    vector = 1 if innermost != "channels" or held > 48 else 2 if mode == "spec" or held > 24 else 4
+    warps = min(triton.next_power_of_2(triton.cdiv(width, 32 * vector)), 4)
+    settings = Settings(*problem, history, stride, block=32 * warps * vector, vector=vector)
+    return walk_launcher(convolve_batch, settings, warps)
+
+
+def launch_walk(
+    problem: Problem,
+    rows: tuple[Any, ...],
+    state: Tensor,
+    weights: Tensor,
+    state_indices: Tensor,
+    query_start_loc: Tensor | None,
+    num_accepted_tokens: Tensor | None,
+    has_initial_states: Tensor | None,
+    token_indices: Tensor | None,
 ) -> None:
-    item, channels = program_share(S)
-    follow_previous_kernel(S)
-    batch = Batch(
-        state,
-        weights,
-        state_indices,
-        starts,
-        accepted,
-        has_state,
-        TokenMap(token_indices, rows),
-        tokens,
-        requests,
-        slots,
-        span_bits,
-        rounds,
-    )
-    walk(_read, Source(inputs, residual, outer_residual), batch, Outputs(residual, None), item, channels, S)
+    """`rows` are the tensors that `convolve_batch` takes before the state."""
+    launch = _launcher(problem)
+    settings, row_count = launch.settings, rows[0].shape[0]
+    tokens = row_count if token_indices is None else token_indices.shape[0]
+    requests = request_count(settings.mode, tokens, state_indices, query_start_loc)
+    blocks = settings.streams * -(-settings.width // settings.block)
+    span_bits = rounds = 0
+    if settings.mode == "decode":
+        items, query_start_loc, num_accepted_tokens = tokens, None, None
+    elif settings.mode == "spec":
+        items, has_initial_states = max(requests, -(-tokens // settings.drafts)), None
+    else:
+        share = tokens * blocks // (_PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(state.device))
+        # With spans no shorter than the history, only a request's first reads the state.
+        span = max(min(share, _LONGEST_SPAN), settings.history, settings.stride)
+        span_bits, rounds = (span - 1).bit_length(), search_rounds(requests + 1)
+        items, num_accepted_tokens = (tokens >> span_bits) + requests + 1, None
+    batch = state_indices, query_start_loc, num_accepted_tokens, has_initial_states, token_indices
+    sizes = row_count, tokens, requests, state.shape[0], span_bits, rounds
+    launch((items * blocks, 1, 1), (*rows, state.mT, weights, *batch), *sizes)
 
 
 def ple_conv(
@@ -88,9 +120,8 @@ def ple_conv(
     if mode == "prefill" and inputs.data_ptr() == residual.data_ptr():
         inputs = inputs.clone()  # A span reads the last inputs of the one before it.
     launch_walk(
-        _conv,
         describe(inputs.shape[1] or 1, conv_state, conv_weights, mode, dilation, spec_query_len),
-        (inputs, residual, outer_residual),
+        (inputs, residual, outer_residual, None, None, None),
         conv_state,
         conv_weights,
         state_indices,

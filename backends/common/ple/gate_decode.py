@@ -9,17 +9,12 @@ from torch import Tensor
 from dispatch.ops.ple import history_length
 
 from ..launch import AlignedView, Launcher, View, follow_previous_kernel, multiprocessors
-from .gate import (
-    apply_scales,
-    find_scales,
-    load_operands,
-    load_weight,
-    prefetch_stream,
-)
+from .conv import Problem, Settings, walk_launcher
+from .gate import apply_scales, find_scales, load_operands, load_weight, prefetch_stream
 from .ptx import start_loads
 from .rows import Channels, TokenMap, channel_block, load_row, padded, prefetch_run, program_share, row_of
-from .walk import NULL_SLOT, Outputs, Token, convolve, find_slot, finish
-from .walk_launch import Problem, Settings, walk_launcher
+from .tokens import Outputs, Token, finish
+from .walk import NULL_SLOT, convolve, find_slot
 from .window import load_history, load_taps, store_state
 
 _SLICE = 512

@@ -1,8 +1,7 @@
 """The convolution: a program walks along one request's tokens, with a block of channels.
 
 It keeps the latest inputs in registers, so each is read once. One program alone reads and writes any given
-cell of the state, which lets the same launch update it. The kernel says where tokens come from, with a
-function `read(source, token, wanted, row, channels) -> Token` and its own `source`.
+cell of the state, which lets the same launch update it.
 """
 
 from typing import Any, NamedTuple
@@ -12,10 +11,12 @@ import triton.language as tl
 
 from dispatch.ops import ple
 
-from ..launch import View
+from ..launch import AlignedView, View, follow_previous_kernel
 from ..search import find_requests
+from .gate import load_weight
 from .ptx import narrow, silu, widen
-from .rows import Channels, row_of, store_row
+from .rows import Channels, TokenMap, program_share
+from .tokens import Outputs, Source, finish, read_token
 from .window import Slot, load_history, load_taps, store_state
 
 NULL_SLOT = tl.constexpr(ple.NULL_SLOT)
@@ -28,25 +29,9 @@ class Batch(NamedTuple):
     starts: Any
     accepted: Any
     has_state: Any
-    token_map: Any
     tokens: Any
     requests: Any
     slots: Any
-    span_bits: Any
-    rounds: Any
-
-
-class Token(NamedTuple):
-    row: Any
-    input: Any
-    residuals: Any
-    """Added to y in this order, with a rounding after each."""
-
-
-class Outputs(NamedTuple):
-    result: Any
-    inputs: Any
-    """Receives a copy of the inputs, unless it is None."""
 
 
 @triton.jit
@@ -82,29 +67,14 @@ def convolve(series: tl.tuple, taps: tl.tuple, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def finish(outputs: Outputs, token: Token, channels: Channels, y: tl.tensor) -> None:
-    for term in tl.static_range(len(token.residuals)):
-        y += token.residuals[term]
-    store_row(outputs.result, token.row, channels, y)
-    if outputs.inputs is not None:
-        store_row(outputs.inputs, token.row, channels, token.input)
-
-
-@triton.jit
-def _read_tokens(
-    read: tl.constexpr,
-    source: tl.tuple,
-    batch: Batch,
-    channels: Channels,
-    first: tl.tensor,
-    stop: tl.tensor,
-    S: tl.constexpr,
+def _read_stride(
+    source: Source, first: tl.tensor, stop: tl.tensor, channels: Channels, S: tl.constexpr
 ) -> tl.tuple:
     # Adding to a tuple would strip the names from the fields of its items.
-    numbers: tl.tuple = ()
+    tokens: tl.tuple = ()
     for ahead in tl.static_range(S.stride):
-        numbers += (first + ahead,)
-    return [read(source, t, t < stop, row_of(batch.token_map, t, t < stop), channels) for t in numbers]
+        tokens += (first + ahead,)
+    return [read_token(source, token, token < stop, channels) for token in tokens]
 
 
 @triton.jit
@@ -129,13 +99,7 @@ def _advance(
 
 @triton.jit
 def _step(
-    read: tl.constexpr,
-    source: tl.tuple,
-    batch: Batch,
-    outputs: Outputs,
-    request: tl.tensor,
-    channels: Channels,
-    S: tl.constexpr,
+    source: Source, batch: Batch, outputs: Outputs, request: tl.tensor, channels: Channels, S: tl.constexpr
 ) -> None:
     """A request of "decode" or "spec" is one stride. Its new state is its series less the oldest entry."""
     slot = find_slot(batch.state_indices, batch.has_state, request, batch.requests, batch.slots)
@@ -148,7 +112,7 @@ def _step(
     else:
         start, stop, dropped, computed = request, request + 1, 0, slot.live
     taps = load_taps(batch.weights, channels, S)
-    tokens = _read_tokens(read, source, batch, channels, start, stop, S)
+    tokens = _read_stride(source, start, stop, channels, S)
     history = load_history(batch.state, slot, channels, dropped, S.history, S)
     series = _advance(history, tokens, taps, computed, outputs, channels, batch.state.ptr.dtype.element_ty, S)
     count = tl.where(stop > start, S.history - 1 + tl.minimum(stop - start, S.drafts), 0)
@@ -157,14 +121,13 @@ def _step(
     if S.mode == "spec":  # The programs share out the padding.
         programs = tl.maximum(batch.requests, tl.cdiv(batch.tokens, S.drafts))
         for token in range(padding + request, batch.tokens, programs):
-            idle = read(source, token, True, row_of(batch.token_map, token, True), channels)
+            idle = read_token(source, token, True, channels)
             finish(outputs, idle, channels, tl.zeros_like(idle.input))
 
 
 @triton.jit
 def _history_at(
-    read: tl.constexpr,
-    source: tl.tuple,
+    source: Source,
     batch: Batch,
     slot: Slot,
     channels: Channels,
@@ -177,53 +140,71 @@ def _history_at(
     history: tl.tuple = ()
     for entry in tl.static_range(S.history):
         earlier = token - S.history + entry
-        row = row_of(batch.token_map, earlier, earlier >= start)
-        fresh = read(source, earlier, earlier >= start, row, channels).input
+        fresh = read_token(source, earlier, earlier >= start, channels).input
         history += (tl.where(earlier >= start, fresh.to(stored[entry].dtype), stored[entry]),)
     return history
 
 
 @triton.jit
 def _span(
-    read: tl.constexpr,
-    source: tl.tuple,
+    source: Source,
     batch: Batch,
     outputs: Outputs,
     span: tl.tensor,
+    span_bits: tl.tensor,
+    rounds: tl.tensor,
     channels: Channels,
     S: tl.constexpr,
 ) -> None:
     """A span of a request of "prefill". Only the first reaches back into the state, so it also writes it."""
     taps = load_taps(batch.weights, channels, S)
     spans = tl.full((1,), span, tl.int32)
-    request = find_requests(batch.starts, batch.requests + 1, batch.rounds, spans, batch.span_bits).item()
+    request = find_requests(batch.starts, batch.requests + 1, rounds, spans, span_bits).item()
     start, end = _start(batch, request), _start(batch, request + 1)
     slot = find_slot(batch.state_indices, batch.has_state, request, batch.requests, batch.slots)
-    before = span - request - (start >> batch.span_bits)
-    begin = start + (before << batch.span_bits)
-    stop = tl.minimum(begin + (1 << batch.span_bits), end)
+    before = span - request - (start >> span_bits)
+    begin = start + (before << span_bits)
+    stop = tl.minimum(begin + (1 << span_bits), end)
     if (begin >= start) & (begin < end):
-        history = _history_at(read, source, batch, slot, channels, start, begin, S)
+        history = _history_at(source, batch, slot, channels, start, begin, S)
         if begin == start:
-            last = _history_at(read, source, batch, slot, channels, start, end, S)
+            last = _history_at(source, batch, slot, channels, start, end, S)
             store_state(batch.state, slot, channels, last, S.history, S)
         history = [widen(entry) for entry in history]
         for first in range(begin, stop, S.stride):
-            tokens = _read_tokens(read, source, batch, channels, first, stop, S)
+            tokens = _read_stride(source, first, stop, channels, S)
             history = _advance(history, tokens, taps, slot.live, outputs, channels, tl.float32, S)[S.stride :]
 
 
 @triton.jit
-def walk(
-    read: tl.constexpr,
-    source: tl.tuple,
-    batch: Batch,
-    outputs: Outputs,
-    item: tl.tensor,
-    channels: Channels,
+def convolve_batch(
+    inputs: AlignedView,
+    residual: AlignedView,
+    outer_residual: AlignedView,
+    scales: View,
+    norm_weight: AlignedView,
+    inputs_copy: AlignedView,
+    state: AlignedView,
+    weights: View,
+    state_indices: View,
+    starts: View,
+    accepted: View,
+    has_state: View,
+    token_indices: View,
+    rows: tl.int32,
+    tokens: tl.int32,
+    requests: tl.int32,
+    slots: tl.int64,
+    span_bits: tl.int32,
+    rounds: tl.int32,
     S: tl.constexpr,
 ) -> None:
+    item, channels = program_share(S)
+    follow_previous_kernel(S)
+    weight = None if scales is None else load_weight(norm_weight, channels)
+    source = Source(TokenMap(token_indices, rows), inputs, residual, outer_residual, scales, weight)
+    batch = Batch(state, weights, state_indices, starts, accepted, has_state, tokens, requests, slots)
     if S.mode == "prefill":
-        _span(read, source, batch, outputs, item, channels, S)
+        _span(source, batch, Outputs(residual, inputs_copy), item, span_bits, rounds, channels, S)
     else:
-        _step(read, source, batch, outputs, item, channels, S)
+        _step(source, batch, Outputs(residual, inputs_copy), item, channels, S)
