@@ -7,6 +7,7 @@ width of the scores. A key is read once for all the groups and draft tokens of i
 from functools import cache
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -200,18 +201,17 @@ def _mqa_logits(
 
 
 @cache
-def _launcher(
-    groups: int, rows: int, heads: int, width: int, pages: PageLayout, scaled: bool
-) -> Launcher[ScoreSettings]:
-    return score_launcher(
+def _plan(
+    device: torch.device, groups: int, rows: int, heads: int, width: int, pages: PageLayout, scaled: bool
+) -> tuple[Launcher[ScoreSettings], int, int]:
+    """The launcher, the blocks of a request's rows, and the most programs to give each block."""
+    launch = score_launcher(
         _mqa_logits if scaled else _summary_scores, groups, rows, heads, width, pages, scaled
     )
-
-
-def _scoring_programs(settings: ScoreSettings, room: int, requests: int, keys: int) -> int:
-    """As many as there is `room` or work for, and the same number for each block of a request's rows."""
-    blocks = -(-settings.request_rows // settings.block_rows)
-    return min(requests * (-(-keys // TILE.value) or 1), max(room // blocks, 1)) * blocks
+    blocks = -(-rows // launch.settings.block_rows)
+    # One place is left for a program that writes metadata.
+    room = launch.settings.resident * multiprocessors(device) - (not scaled)
+    return launch, blocks, max(room // blocks, 1)
 
 
 def summary_scores_decode(
@@ -232,13 +232,12 @@ def summary_scores_decode(
     metadata = active, positions, current, lengths, topk_lengths
     (tokens, _, heads, width), (pages, page_keys, _) = query.shape, mean.shape
     requests, listed = tokens // query_len, min(capacity, block_table.shape[1] * page_keys)
-    launch = _launcher(row_groups, query_len * row_groups, heads, width, page_layout(mean), False)
+    launch, blocks, most = _plan(
+        query.device, row_groups, query_len * row_groups, heads, width, page_layout(mean), False
+    )
     describers = -(-tokens * row_groups // _METADATA_ROWS.value)
-    resident = launch.settings.resident * multiprocessors(query.device)
-    # Describers finish soon, so a few of them get places of their own and the rest take turns.
-    room = resident - min(describers, resident // 16)
     launch(
-        (describers + _scoring_programs(launch.settings, room, requests, capacity), 1, 1),
+        (describers + blocks * min(requests * -(-capacity // TILE.value), most), 1, 1),
         (query, weights, mean, block_table, slots, seq_lens, scores, *metadata),
         *(requests, pages, listed, capacity),
     )
@@ -258,9 +257,8 @@ def paged_mqa_logits(
     (requests, rows, heads, width), (pages, page_keys, _, _) = q.shape, kv_fused.shape
     if not rows:
         return
-    launch = _launcher(rows, rows, heads, width, page_layout(kv_fused), True)
-    room = launch.settings.resident * multiprocessors(q.device)
-    programs = _scoring_programs(launch.settings, room, requests, max_seq_len)
+    launch, blocks, most = _plan(q.device, rows, rows, heads, width, page_layout(kv_fused), True)
+    programs = blocks * min(requests * -(-max_seq_len // TILE.value), most)
     part_bits = (programs // (requests * rows or 1) or 1).bit_length() - 1
     launch(
         (programs, 1, 1),
