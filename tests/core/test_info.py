@@ -20,7 +20,7 @@ def op_table(capsys, device):
 def test_on_a_cpu_the_reference_is_chosen_and_the_others_say_why_not(capsys):
     table, text = op_table(capsys, "cpu")
     assert {(table[op]["reference"], table[op]["nvidia"]) for op in OPS} == {("chosen", "no")}
-    assert "nvidia: needs an NVIDIA Hopper GPU" in text
+    assert "nvidia: needs an NVIDIA GPU" in text
 
 
 @pytest.mark.parametrize(
