@@ -127,7 +127,10 @@ class Launcher(Generic[Settings]):
                 continue
             address, strides = view = tensor.data_ptr(), tensor.stride()
             views.append(view)
-            variant += tensor.dtype, len(strides), aligned and _is_aligned(tensor, address, strides)
+            variant.append(tensor.dtype)
+            variant.append(len(strides))
+            if aligned:
+                variant.append(_is_aligned(tensor, address, strides))
         key = tuple(variant)
         compiled = self._compiled.get(key)
         if compiled is None:
@@ -193,7 +196,7 @@ def multiprocessors(device: torch.device) -> int:
 
 
 def _for_wide_waves(options: dict[str, Any]) -> dict[str, Any]:
-    """Past one 64-lane wave for each of 4 SIMDs, registers halve. 16 x 16 products waste least on few queries."""
+    """Past a wave for each of 4 SIMDs, registers halve. 16 x 16 products waste least on few queries."""
     warps = options.get("num_warps", 4)
     return options | {"num_warps": warps // 2 if warps > 4 else warps, "matrix_instr_nonkdim": 16}
 

@@ -31,6 +31,19 @@ def prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
+def prefetch_range(starts: tl.tensor, BYTES: tl.constexpr, mask: tl.tensor) -> None:
+    """`prefetch` for a multiple of 16 bytes from each start, if that is aligned to 16. It needs sm_90."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
+        "=r,l,r,r",
+        [starts, tl.full((), BYTES, tl.int32), (mask & (starts.to(tl.int64) % 16 == 0)).to(tl.int32)],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
 def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
     """Byte i of the result is the byte of `high:low` that nibble i of `selector` names.
 
@@ -102,7 +115,7 @@ def scale_to_fp8(scale: tl.tensor, FACTORS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def scale_to_fp8_plain(scale: tl.tensor, FACTORS: tl.constexpr) -> tl.tensor:
-    """Made 2¹²⁰ times smaller, an fp32 has FP8's exponent and subnormals, so rounding it takes only a shift."""
+    """Made 2¹²⁰ times smaller, an fp32 has FP8's exponent and subnormals, so a shift rounds it."""
     size = tl.abs(scale.to(tl.float32)) * 2.0**-120
     word = (scale.to(tl.uint16, bitcast=True) >> 15).to(tl.uint32) * 0x80808080
     for place in tl.static_range(4):

@@ -10,6 +10,8 @@ import triton.language as tl
 from .blocks import BLOCK, QUAD, block_count, load_count
 
 LANES = tl.constexpr(32)
+LOAD_STEPS = tl.constexpr(2)
+"""Loading a quad takes about as long as scoring this many tiles."""
 
 
 @triton.jit
@@ -34,7 +36,7 @@ def _steps_before(rows: tl.tensor, length: tl.tensor, quad: tl.tensor, S: tl.con
     )
     early = tl.minimum((tl.maximum(reach - tiles, -1) + FEWER) // FEWER, quad)
     late = quad - early
-    return quad * S.load_steps + early * tiles + late * reach - late * (early + quad - 1) * (FEWER // 2)
+    return quad * LOAD_STEPS + early * tiles + late * reach - late * (early + quad - 1) * (FEWER // 2)
 
 
 @triton.jit
@@ -70,5 +72,5 @@ def find_stretch(batch: tl.tuple, S: tl.constexpr) -> tl.tuple:
         is_before = (probe < quads) & (_steps_before(rows, length, probe, S) <= start - before)
         quad = tl.max(tl.where(is_before, probe, quad))
         shift -= 1
-    tile = start - before - _steps_before(rows, length, quad, S) - S.load_steps
+    tile = start - before - _steps_before(rows, length, quad, S) - LOAD_STEPS
     return request, quad, tile.to(tl.int32), tl.minimum(share, total - start)

@@ -8,7 +8,7 @@ With context parallelism, a rank takes every `ranks`-th block, and stores each h
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -34,12 +34,13 @@ from .blocks import (
     block_count,
     load_count,
     operand_order,
-    prefetch_metadata,
     store_scores,
 )
 from .decode_quad import score_quad
+from .prefetch import prefetch_batch
 
 LANES = tl.constexpr(32)
+LARGEST_GROUP = 8
 TUNE = {}
 
 
@@ -58,6 +59,8 @@ class Settings(KernelSettings):
     masks_tail: bool
     """A row's last block is usually forced, and then its stale tokens need no mask."""
     ahead: int
+    """Steps whose keys are on their way from memory."""
+    early: int
 
 
 @triton.jit
@@ -140,7 +143,7 @@ def _score_decode(
     S: tl.constexpr,
 ) -> None:
     rank = given_rank if S.ranks > 1 else 0
-    prefetch_metadata(table, seq_lens, requests, tl.cdiv(width - rank, S.ranks))
+    prefetch_batch(cache, pages, table, seq_lens, requests, tl.cdiv(width - rank, S.ranks), S.ranks, S)
     follow_previous_kernel(S)
     batch = seq_lens, requests, width, rank
     group, place, programs = _find_share(batch, S)
@@ -180,8 +183,17 @@ def _score_decode(
             store_scores(rows + own, best, stored, block, seen, init_blocks, local_blocks)
 
 
+class _Plan(NamedTuple):
+    launch: Launcher[Settings]
+    group: int
+    column_tiles: int
+    programs: int
+    """For a batch that has work for so many."""
+
+
 @cache
-def _launcher(
+def _plan(
+    device: torch.device,
     query_dtype: torch.dtype,
     cache_dtype: torch.dtype,
     token_stride: int,
@@ -189,36 +201,30 @@ def _launcher(
     query_len: int,
     ranks: int,
     masks_tail: bool,
-) -> Launcher[Settings]:
-    vectors = max(heads * query_len, 1)
-    columns = min(
-        max(
-            triton.next_power_of_2(vectors),
-            min(TUNE.get("columns", 32), max(8 * triton.next_power_of_2(vectors), TUNE.get("least", 16))),
-        ),
-        64,
-    )
-    packed = cache_dtype == torch.uint8
+) -> _Plan:
+    vectors, packed = heads * query_len, cache_dtype == torch.uint8
     fp8_dot = torch.bfloat16 not in (query_dtype, cache_dtype)
+    # Spare columns let more requests share a page, but each costs a maximum for every key.
+    columns = 16 if vectors <= 2 else 32 if vectors <= 32 else 64
     settings = Settings(
         heads=heads,
         query_len=query_len,
         ranks=ranks,
         columns=columns,
-        group=min(max(columns // vectors, 1), 8),
+        group=min(max(columns // max(vectors, 1), 1), LARGEST_GROUP),
         packed=packed,
         fp8_dot=fp8_dot,
         token_stride=token_stride,
         masks_tail=masks_tail,
         ahead=TUNE.get("ahead", 4 if packed else 5 if fp8_dot else 2),
+        early=TUNE.get("early", 1),
     )
-    return Launcher(
-        _score_decode,
-        settings,
-        num_warps=4,
-        num_stages=1,
-        maxnreg=TUNE.get("regs", 128 if fp8_dot and columns <= 32 else None),
-    )
+    # Within 128 registers, a multiprocessor holds 4 programs. For NVFP4 one such wave is quickest on an
+    # H100. Elsewhere, three waves even out the finish, and fit any number that a multiprocessor holds.
+    lean = fp8_dot and columns <= 32
+    launch = Launcher(_score_decode, settings, num_warps=4, num_stages=1, maxnreg=128 if lean else None)
+    programs = multiprocessors(device) * TUNE.get("ctas", 4 if lean and packed else 12)
+    return _Plan(launch, settings.group, -(-vectors // columns), programs)
 
 
 def index_score_decode(
@@ -238,20 +244,14 @@ def index_score_decode(
 ) -> None:
     tokens, heads, _ = q_idx.shape
     requests, width, pages = tokens // query_len, minimax_m3.block_count(max_seq_len), index_cache.shape[0]
-    launch = _launcher(
-        q_idx.dtype, index_cache.dtype, index_cache.stride()[1], heads, query_len, ranks, local_blocks == 0
+    formats = q_idx.dtype, index_cache.dtype, index_cache.stride()[1]
+    launch, group, column_tiles, wanted = _plan(
+        q_idx.device, *formats, heads, query_len, ranks, not local_blocks
     )
-    settings = launch.settings
-    groups = -(-requests // settings.group)
-    resident = multiprocessors(q_idx.device) * TUNE.get(
-        "ctas", 4 if settings.fp8_dot and settings.columns <= 32 else 12
-    )
-    programs = min(requests * -(-width // (4 * ranks)), max(resident, 2 * groups)) if pages else 0
-    launch(
-        (programs, -(-heads * query_len // settings.columns), 1),
-        (q_idx, index_cache, score, block_table, seq_lens, owners),
-        *(requests, pages, width, init_blocks, local_blocks, rank),
-    )
+    quads = requests * -(-width // (4 * ranks)) if pages else 0
+    grid = min(quads, max(wanted, 2 * -(-requests // group))), column_tiles, 1
+    tensors = q_idx, index_cache, score, block_table, seq_lens, owners
+    launch(grid, tensors, requests, pages, width, init_blocks, local_blocks, rank)
 
 
 def _score_shard(shard: Shard, index_cache: Tensor, block_table: Tensor, *rest: Any) -> None:

@@ -25,7 +25,7 @@ def index_select_decode(
     max_seq_len: int,
 ) -> None:
     (tokens, heads, _), width = q_idx.shape, block_count(max_seq_len)
-    score = q_idx.new_empty((heads, tokens, width), dtype=torch.float32)
+    score = q_idx.new_empty(heads, tokens, width, dtype=torch.float32)
     index_score_decode(
         q_idx, index_cache, score, block_table, seq_lens, init_blocks, local_blocks, query_len, max_seq_len
     )
