@@ -4,6 +4,7 @@ Every call is checked, and a loop over the annotations would cost several times 
 So the checks are written out as source, once, the way `dataclasses` writes `__init__`.
 """
 
+import ast
 import inspect
 import numbers
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 
 from ._parameters import Parameter
-from .arguments import ArgumentError, Layout
+from .arguments import ArgumentError, Layout, Limit
 
 Rule = Callable[..., None]
 """A further check. Its parameters name its inputs: arguments, sizes, `<tensor>_dtype`, `<tensor>_strides`."""
@@ -31,7 +32,7 @@ _SCALAR_KINDS: dict[type, Any] = {
 class Checks:
     """`lines` check the arguments, normalise the scalars and leave the tensors' device in `_device`."""
 
-    def __init__(self, parameters: Sequence[Parameter], rules: Sequence[Rule]) -> None:
+    def __init__(self, parameters: Sequence[Parameter], rules: Sequence[Rule | Limit]) -> None:
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {
             "_Tensor": torch.Tensor,
@@ -52,7 +53,8 @@ class Checks:
         for parameter in sorted(tensors, key=lambda p: p.name != self._anchor):
             self._add(parameter, self._tensor(parameter))
         if self._waiting:
-            raise TypeError(f"{self._waiting[0].__name__} asks for a name that is no argument or size")
+            rule = self._waiting[0]
+            raise TypeError(f"{getattr(rule, '__name__', rule)} asks for a name that is no argument or size")
         self._gradients([p for p in tensors if _may_be_floating(p)])
 
     def _add(self, parameter: Parameter, source: Iterator[str]) -> None:
@@ -64,10 +66,13 @@ class Checks:
         self.lines += lines
         self._known.add(parameter.name)
         for rule in list(self._waiting):
-            inputs = list(inspect.signature(rule).parameters)
+            inputs = _inputs(rule)
             if self._known.issuperset(inputs):
                 self._waiting.remove(rule)
-                self.lines.append(f"{self._constant(rule)}({', '.join(inputs)})")
+                if isinstance(rule, Limit):
+                    self.lines.append(_enforce(rule, rule.expression))
+                else:
+                    self.lines.append(f"{self._constant(rule)}({', '.join(inputs)})")
 
     def _constant(self, value: object) -> str:
         name = f"_constant{len(self.namespace)}"
@@ -122,7 +127,7 @@ class Checks:
                 doubts += [f"{strides}[{i - 1}] < {strides}[{i}] * {sizes[i]}" for i in range(1, len(sizes))]
             check = f"_check_strides({name!r}, {name}, {layout.any_strides}, {layout.written})"
             lines.append(f"if {' or '.join(doubts)}: {check}")
-        if any(strides in inspect.signature(rule).parameters for rule in self._waiting):
+        if any(strides in _inputs(rule) for rule in self._waiting):
             self._known.add(strides)
             yield from lines
         elif len(lines) > 1:
@@ -137,15 +142,17 @@ class Checks:
 
     def _shape(self, name: str, sizes: list[str]) -> Generator[str, None, list[str]]:
         """Returns the variable that holds each size."""
-        targets, mismatches, needed = [], [], []
+        targets, mismatches, needed, free = [], [], [], []
         for axis, size in enumerate(sizes):
             targets.append(f"_size{axis}")
             if size == "_":
                 needed.append("any")
+                free.append(axis)
             elif size.isidentifier() and size not in self._known:
                 self._known.add(size)
                 targets[-1] = size
                 needed.append(size)
+                free.append(axis)
             else:
                 at_least, expression = size.startswith(">="), size.removeprefix(">=").strip()
                 mismatches.append(f"_size{axis} {'<' if at_least else '!='} ({expression})")
@@ -156,6 +163,8 @@ class Checks:
         yield f"except ValueError: raise _ArgumentError(f{wrong_rank!r}) from None"
         if mismatches:
             yield _fail(" or ".join(mismatches), f"{got}, but must have [{', '.join(needed)}]")
+        for axis in free:
+            yield _enforce(Limit(name, targets[axis]), f"shape[{axis}]")
         return targets
 
     def _gradients(self, tensors: list[Parameter]) -> None:
@@ -173,6 +182,19 @@ def _refuse_gradients(**arguments: object) -> None:
 
 def _fail(condition: str, message: str) -> str:
     return f"if {condition}: raise _ArgumentError(f{message!r})"
+
+
+def _inputs(rule: Rule | Limit) -> list[str]:
+    if isinstance(rule, Limit):
+        return [node.id for node in ast.walk(ast.parse(rule.expression)) if isinstance(node, ast.Name)]
+    return list(inspect.signature(rule).parameters)
+
+
+def _enforce(limit: Limit, label: str) -> str:
+    message = (
+        f"{limit.argument} is too large: {label} is {{{limit.expression}}}, but must be at most {limit.most}"
+    )
+    return _fail(f"{limit.expression} > {limit.most}", message)
 
 
 def _may_be_floating(parameter: Parameter) -> bool:

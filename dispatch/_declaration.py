@@ -16,13 +16,13 @@ from ._device import describe
 from ._environment import is_set
 from ._parameters import parameters_of, result_tensor_count
 from ._selection import Route, named_backend
-from .arguments import ArgumentError
+from .arguments import ArgumentError, Limit
 
 Declared = TypeVar("Declared", bound=Callable[..., Any])
 Checked = tuple[torch.device, tuple[Any, ...], dict[str, Any]]
 
 
-def declare(*rules: Rule, values: Rule | None = None) -> Callable[[Declared], Declared]:
+def declare(*rules: Rule | Limit, values: Rule | None = None) -> Callable[[Declared], Declared]:
     """Declare an op, and replace the function by one that dispatches it.
 
     The signature gives the arguments, annotated from `dispatch.arguments`. The body only allocates
@@ -31,6 +31,7 @@ def declare(*rules: Rule, values: Rule | None = None) -> Callable[[Declared], De
     Args:
         rules: Checks that the annotations cannot express. Each raises `ArgumentError`. Its parameters
             name what it is given: arguments, sizes, `<tensor>_dtype` and `<tensor>_strides`.
+            A `Limit` is a rule too.
         values: Checks values on the device, under `DISPATCH_DEBUG=1`. Its parameters name arguments.
     """
 
@@ -53,7 +54,9 @@ class Op:
     check: Callable[..., Checked]
     """Returns the device and the arguments as a backend gets them, less `out`."""
 
-    def __init__(self, function: Callable[..., Any], rules: Sequence[Rule], values: Rule | None) -> None:
+    def __init__(
+        self, function: Callable[..., Any], rules: Sequence[Rule | Limit], values: Rule | None
+    ) -> None:
         self.name = function.__name__
         self.allocate = function
         self.signature = inspect.signature(function, eval_str=True)
@@ -61,6 +64,7 @@ class Op:
         self.result_tensors = result_tensor_count(self.signature.return_annotation)
         self.routes: dict[str | None, dict[torch.device, Callable[..., None]]] = defaultdict(dict)
         """What runs a call, by the backend that `use` names, then by device."""
+        self.limits = [rule for rule in rules if isinstance(rule, Limit)]
         self._value_rule = values
         self._write_functions(Checks(self.parameters, rules), _tracing.register(self))
 

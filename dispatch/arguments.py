@@ -7,7 +7,7 @@ A shape is a comma-separated list. Each entry is one of:
 - `>= expression`, a least size;
 - `_`, any size.
 
-The shape "..." takes any number of dimensions.
+The shape "..." takes any number of dimensions. A new name or `_` may be at most `MAX_SIZE`.
 """
 
 import math
@@ -19,6 +19,8 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 FP8, UINT8 = torch.float8_e4m3fn, torch.uint8
 INT32, INT64 = torch.int32, torch.int64
 INT32_MAX = 2**31 - 1
+MAX_SIZE = 10**9
+"""Kernels count in 32 bits, and need room to round a count up or to step past its end."""
 
 DType = torch.dtype | str
 """A dtype, or the name of an earlier argument whose dtype is meant."""
@@ -44,6 +46,15 @@ class Bounds:
 
     def __str__(self) -> str:
         return f"at least {self.low}" if self.high == math.inf else f"from {self.low} to {self.high}"
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A rule that an expression over sizes and arguments is at most `most`. The error blames `argument`."""
+
+    argument: str
+    expression: str
+    most: int = MAX_SIZE
 
 
 def reads(shape: str, *dtypes: DType, any_strides: bool = False) -> Layout:

@@ -26,7 +26,8 @@ INTRODUCTION = """\
 Call an op as `dispatch.op("name", ...)` or `dispatch.ops.name(...)`.
 
 - In a shape, a name stands for the same size throughout the call, `_` is any size, `>= n` is a least
-  size, and `...` is any shape. A dtype "as `x`" is that of argument `x`.
+  size, and `...` is any shape. A dtype "as `x`" is that of argument `x`. Sizes have
+  [limits](serving.md#limits).
 - The last stride must be 1 and the others are free, unless a row says "any strides". A tensor that is
   written must not overlap itself. All tensors are on one device.
 - A wrong argument raises `ValueError` before anything is written. So does one that requires grad, with
@@ -57,6 +58,8 @@ def section(op: Op) -> Iterator[str]:
     yield inspect.getdoc(op.call)
     rows = [("Argument", "Type", "Notes"), ("---",) * 3, *map(row, op.parameters)]
     yield "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
+    if op.limits:
+        yield f"Limits: {', '.join(f'`{limit.expression}` ≤ {limit.most}' for limit in op.limits)}."
     yield f"Tolerance: {tolerance_of(op.name).statement}."
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 from .._declaration import declare
 from ..distributed import ContextParallel
 from .minimax_m3 import (
+    _REQUEST_VECTORS,
     Cache,
     Count,
     DecodeLengths,
@@ -22,7 +23,7 @@ def _fits_handle(handle: ContextParallel, q_idx: Tensor, max_seq_len: int) -> No
     handle.require_fit(q_idx, max_seq_len)
 
 
-@declare(_whole_requests, _cache_format, _fits_handle, values=_decode_values)
+@declare(_whole_requests, _cache_format, _REQUEST_VECTORS, _fits_handle, values=_decode_values)
 def index_score_push_cp(
     q_idx: Queries,
     index_cache: Cache,

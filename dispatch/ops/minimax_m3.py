@@ -28,6 +28,7 @@ from ..arguments import (
     INT64,
     UINT8,
     ArgumentError,
+    Limit,
     indices,
     reads,
     require_distinct,
@@ -63,6 +64,11 @@ DecodeLengths = Annotated[Tensor, indices(">= T // query_len")]
 PrefillTable = Annotated[Tensor, indices(f"table_rows, >= {_M}")]
 PrefillStarts = Annotated[Tensor, indices("starts")]
 PrefillLengths = Annotated[Tensor, indices(">= starts - 1")]
+
+# A launch grid's second axis holds 65535 programs: one for each head, or for 64 of a request's vectors.
+_HEADS = Limit("topk_idx", "H", 65535)
+_REQUEST_VECTORS = Limit("q_idx", "H * query_len", 64 * 65535)
+_VECTORS = Limit("q_idx", "T * H")
 
 
 def block_count(tokens: int) -> int:
@@ -177,7 +183,7 @@ def index_cache_insert(
     """
 
 
-@declare(_whole_requests, _cache_format, values=_decode_values)
+@declare(_whole_requests, _cache_format, _REQUEST_VECTORS, values=_decode_values)
 def index_score_decode(
     q_idx: Queries,
     index_cache: Cache,
@@ -199,7 +205,7 @@ def index_score_decode(
     """
 
 
-@declare(_prefill_batch, _cache_format, values=_prefill_values)
+@declare(_prefill_batch, _cache_format, _VECTORS, values=_prefill_values)
 def index_score_prefill(
     q_idx: Queries,
     index_cache: Cache,
@@ -219,7 +225,7 @@ def index_score_prefill(
     """
 
 
-@declare(_whole_requests, _topk_width, values=_topk_length_values)
+@declare(_whole_requests, _topk_width, _HEADS, values=_topk_length_values)
 def index_topk_decode(
     score: Scores, topk_idx: BlocksOut, seq_lens: DecodeLengths, *, max_seq_len: Count, query_len: QueryLen
 ) -> None:
@@ -230,7 +236,7 @@ def index_topk_decode(
     """
 
 
-@declare(_topk_width)
+@declare(_topk_width, _HEADS)
 def index_topk_prefill(
     score: Scores,
     topk_idx: BlocksOut,
@@ -241,7 +247,7 @@ def index_topk_prefill(
     """`index_topk_decode` with each row's number of candidates given. It is clamped to [0, M]."""
 
 
-@declare(_whole_requests, _cache_format, _topk_width, values=_decode_values)
+@declare(_whole_requests, _cache_format, _topk_width, _HEADS, _REQUEST_VECTORS, values=_decode_values)
 def index_select_decode(
     q_idx: Queries,
     index_cache: Cache,
@@ -256,7 +262,7 @@ def index_select_decode(
     """`index_score_decode`, then `index_topk_decode`, with no score tensor from the caller."""
 
 
-@declare(_prefill_batch, _cache_format, _topk_width, values=_prefill_values)
+@declare(_prefill_batch, _cache_format, _topk_width, _HEADS, _VECTORS, values=_prefill_values)
 def index_select_prefill(
     q_idx: Queries,
     index_cache: Cache,

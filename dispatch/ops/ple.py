@@ -16,6 +16,7 @@ from ..arguments import (
     FP32,
     INT64,
     ArgumentError,
+    Limit,
     indices,
     reads,
     require_distinct,
@@ -39,6 +40,22 @@ Value = Annotated[Tensor, reads("rows, H", "key")]
 Hidden = Annotated[Tensor, reads("rows, C", "key")]
 NormWeight = Annotated[Tensor, reads("C", "key", FP32)]
 StreamsOut = Annotated[Tensor, writes("rows, C", "key")]
+Slots = Annotated[Tensor, indices("listed")]
+
+# A program unrolls a context or a window, and holds all of a token's heads or of a stream.
+_NGRAM_LIMITS = (
+    Limit("input_ids", "input_ids.numel()"),
+    Limit("ngram_context", "n", 64),
+    Limit("heads_per_ngram", "n * heads_per_ngram", 4096),
+)
+_GATE_LIMITS = Limit("value", "H", 2**16), Limit("key", "rows * C // H")
+_CONV_LIMITS = (
+    Limit("conv_state", "(K - 1) * dilation + (spec_query_len - 1) * (mode == 'spec')", 128),
+    Limit("conv_weights", "C * K"),
+)
+# The launch grid has, for each token and request, up to a program for each stream and each 128 channels.
+_CONV_GRID = Limit("inputs", "(rows + listed) * (C // 128 + 1)")
+_GATE_CONV_GRID = Limit("key", "(rows + listed) * (C // 128 + C // H)")
 
 
 def history_length(taps: int, dilation: int) -> int:
@@ -140,7 +157,7 @@ def _gate_conv_values(
     _conv_values(key, conv_state, state_indices, mode, query_start_loc, spec_query_len, token_indices)
 
 
-@declare(has_first_start, _has_context, values=_ngram_values)
+@declare(has_first_start, _has_context, *_NGRAM_LIMITS, values=_ngram_values)
 def ple_ngram_ids(
     input_ids: Annotated[Tensor, indices("...")],
     query_start_loc: Annotated[Tensor, indices("starts")],
@@ -165,7 +182,7 @@ def ple_ngram_ids(
     return input_ids.new_empty((input_ids.numel(), ngram_context.shape[1] * heads_per_ngram), dtype=INT64)
 
 
-@declare(_whole_streams)
+@declare(_whole_streams, *_GATE_LIMITS)
 def ple_gate(
     key: Streams,
     value: Value,
@@ -183,13 +200,13 @@ def ple_gate(
     return key.new_empty(key.shape), key.new_empty(key.shape)
 
 
-@declare(_state_window, _conv_batch, values=_conv_values)
+@declare(_state_window, _conv_batch, *_CONV_LIMITS, _CONV_GRID, values=_conv_values)
 def ple_conv(
     inputs: Streams,
     residual: Annotated[Tensor, writes("rows, C", "inputs")],
     conv_state: Annotated[Tensor, writes("_, C, window", "inputs", FP32, any_strides=True)],
     conv_weights: Annotated[Tensor, reads("C, K", "inputs", any_strides=True)],
-    state_indices: Vector,
+    state_indices: Slots,
     outer_residual: Annotated[Tensor, reads("rows, C", "inputs")] | None,
     *,
     mode: Mode,
@@ -212,7 +229,16 @@ def ple_conv(
     """
 
 
-@declare(_whole_streams, _state_window, _conv_batch, _mapped_output, values=_gate_conv_values)
+@declare(
+    _whole_streams,
+    _state_window,
+    _conv_batch,
+    _mapped_output,
+    *_GATE_LIMITS,
+    *_CONV_LIMITS,
+    _GATE_CONV_GRID,
+    values=_gate_conv_values,
+)
 def ple_gate_conv(
     key: Streams,
     value: Value,
@@ -223,7 +249,7 @@ def ple_gate_conv(
     eps: Epsilon,
     conv_state: Annotated[Tensor, writes("_, C, window", "key", FP32, any_strides=True)],
     conv_weights: Annotated[Tensor, reads("C, K", "key", any_strides=True)],
-    state_indices: Vector,
+    state_indices: Slots,
     *,
     mode: Mode,
     dilation: Positive,

@@ -25,8 +25,10 @@ from ..arguments import (
     FP32,
     INT32,
     INT64,
+    MAX_SIZE,
     UINT8,
     ArgumentError,
+    Limit,
     indices,
     reads,
     require_distinct,
@@ -45,6 +47,7 @@ SCORED_HEADS = 8
 SCALE_BYTES = 4
 
 Positive = Annotated[int, within(1)]
+Columns = Annotated[int, within(1, MAX_SIZE)]
 TopK = Annotated[int, within(1, 1024)]
 NormWeight = Annotated[Tensor, reads("256", "query", FP32)]
 SummariesOut = Annotated[Tensor, writes("_, _, 256", UINT8)]
@@ -56,6 +59,8 @@ TokenVectors = Annotated[Tensor, reads("T, 1, 256", BF16, any_strides=True)]
 PerToken = Annotated[Tensor, indices(">= T")]
 Starts = Annotated[Tensor, indices("starts")]
 RaggedLengths = Annotated[Tensor, indices(">= starts - 1")]
+
+_SCORE_ROWS = Limit("query", "T * G")
 
 
 class DecodeMetadata(NamedTuple):
@@ -250,7 +255,9 @@ def _topk_values(scores: Tensor, current: Tensor, topk_lengths: Tensor | None) -
         require_values("topk_lengths", topk_lengths[:rows], current[:rows], current[:rows])
 
 
-@declare(_whole_heads, _rope_table, _fused_update, values=_norm_rope_values)
+@declare(
+    _whole_heads, _rope_table, _fused_update, Limit("weights", "T * (width // 256)"), values=_norm_rope_values
+)
 def indexer_norm_rope(
     query: Annotated[Tensor, reads("T, width", BF16, FP16)],
     key: Annotated[Tensor, reads("T, 256", "query")],
@@ -313,7 +320,7 @@ def summary_update(
     """
 
 
-@declare(_decode_batch, _summary_pages, values=_decode_values)
+@declare(_decode_batch, _summary_pages, _SCORE_ROWS, values=_decode_values)
 def summary_scores_decode(
     query: Queries,
     weights: HeadWeights,
@@ -321,7 +328,7 @@ def summary_scores_decode(
     block_table: Annotated[Tensor, indices(">= T // query_len, _")],
     slots: PerToken,
     seq_lens: Annotated[Tensor, indices(">= T // query_len")],
-    capacity: Positive,
+    capacity: Columns,
     *,
     num_sms: Positive | None = None,
     row_groups: Positive = 1,
@@ -342,14 +349,14 @@ def summary_scores_decode(
     return scores, DecodeMetadata(active, positions, current, lengths, block_table, topk_lengths, None)
 
 
-@declare(_mqa_heads, _mqa_pages, _mqa_lengths, values=_mqa_values)
+@declare(_mqa_heads, _mqa_pages, _mqa_lengths, Limit("q", "B * N"), values=_mqa_values)
 def paged_mqa_logits(
     q: Annotated[Tensor, reads("B, N, H, D", FP8)],
     kv_fused: Annotated[Tensor, reads("_, S, 1, D + 4", UINT8)],
     weights: Annotated[Tensor, reads("B * N, H", FP32, any_strides=True)],
     block_tables: Annotated[Tensor, indices(">= B, _")],
     seq_lens: Annotated[Tensor, indices("...")],
-    max_seq_len: Annotated[int, within(0)],
+    max_seq_len: Annotated[int, within(0, MAX_SIZE)],
     *,
     schedule_meta: object = None,
 ) -> Tensor:
@@ -380,7 +387,7 @@ def topk_regions(
     return scores.new_empty((scores.shape[0], min(topk, scores.shape[1]) + 1), dtype=INT64)
 
 
-@declare(has_first_start, _summary_pages, _prefill_table, values=_select_values)
+@declare(has_first_start, _summary_pages, _prefill_table, _SCORE_ROWS, values=_select_values)
 def summary_select_prefill(
     query: Queries,
     weights: HeadWeights,
@@ -388,7 +395,7 @@ def summary_select_prefill(
     block_table: Annotated[Tensor, indices("_, _")],
     query_start_loc: Starts,
     seq_lens: RaggedLengths,
-    capacity: Positive,
+    capacity: Columns,
     topk: TopK,
 ) -> Tensor:
     """`summary_scores_decode`, then `topk_regions`, for ragged rows whose summaries are stored already.
