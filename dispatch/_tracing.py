@@ -38,9 +38,11 @@ def register(op: "Op") -> Callable[..., Any]:
     def new_tensors(function: Callable[..., Any], values: Sequence[Any]) -> Any:
         """A torch op may not return an argument, so such a result becomes an empty stand-in."""
         result = function(**dict(zip(names, values, strict=True)))
-        tensors = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
-        new = tuple(tensor.new_empty(0) if _is_one_of(tensor, values) else tensor for tensor in tensors)
-        return new[0] if len(new) == 1 else new or None
+        if result is None:
+            return None
+        given = set(map(id, values))
+        new = [tensor.new_empty(0) if id(tensor) in given else tensor for tensor in _tensors_of(result)]
+        return new[0] if len(new) == 1 else tuple(new)
 
     def run(values: Sequence[Any]) -> Any:
         return new_tensors(op.call_eagerly, values)
@@ -93,6 +95,13 @@ def _assemble(template: Any, new: Tensor | Sequence[Tensor], arguments: Sequence
         if not _is_one_of(leaves[place], arguments):
             leaves[place] = tensor
     return pytree.tree_unflatten(leaves, structure)
+
+
+def _tensors_of(result: Any) -> list[Tensor]:
+    """It runs in every compiled call, where `pytree` would cost as much as the checks."""
+    if isinstance(result, tuple):
+        return [tensor for part in result for tensor in _tensors_of(part)]
+    return [result] if isinstance(result, Tensor) else []
 
 
 def _is_one_of(tensor: Tensor, values: Sequence[Any]) -> bool:
