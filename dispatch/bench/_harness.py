@@ -26,6 +26,8 @@ _CACHE_TURNOVER = 8
 _LEAST_SETS, _MOST_SETS = 4, 32
 _HEAVY_FLOPS, _HEAVY_SETS = 1e11, 2
 """A call this heavy hides its memory traffic, and a long burst of them would throttle the clock."""
+_HEAVY_BYTES = 2e9
+"""More sets of this size might not fit the device."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,8 @@ class _Contest:
     def _rotation(self) -> list[Call]:
         """Enough sets of arguments that each has left the cache when its turn comes again."""
         wanted = int(_CACHE_TURNOVER * self.hardware.cache_bytes / max(self.first.bytes, 1))
-        count = _HEAVY_SETS if self.first.flops > _HEAVY_FLOPS else min(max(wanted, _LEAST_SETS), _MOST_SETS)
+        heavy = self.first.flops > _HEAVY_FLOPS or self.first.bytes > _HEAVY_BYTES
+        count = _HEAVY_SETS if heavy else min(max(wanted, _LEAST_SETS), _MOST_SETS)
         return [self.first, *(self.workload.build(self.device) for _ in range(count - 1))]
 
     def _launch(self, implementation: Implementation, call: Call) -> Launch:

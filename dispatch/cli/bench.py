@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: the first GPU, or else the CPU)")
     parser.add_argument(
         "--size",
-        choices=["small", "production"],
+        choices=["small", "production", "breadth"],
         help="the set of workloads (default: small on a CPU, production elsewhere)",
     )
     parser.add_argument("--list", action="store_true", help="print the workloads' names, and run nothing")

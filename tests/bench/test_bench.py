@@ -135,7 +135,7 @@ def test_workloads_are_chosen_by_whole_words(capsys):
     [
         (["--op", "ple_gat"], "did you mean ple_gate"),
         (["--workload", "nothing"], "no small workload matches"),
-        (["--backend", "nvidia"], "needs an NVIDIA Hopper GPU"),
+        (["--backend", "nvidia"], "needs an NVIDIA GPU"),
         (["--json", "no/such/folder.json"], "cannot write no/such/folder.json"),
         (["--plot", "plot.txt"], "must end in .png"),
     ],

@@ -44,15 +44,15 @@ def index_score_decode(
     )
 
 
-def index_score_prefill(cache: str, tokens: int, context: int, heads: int) -> Call:
-    """The last `tokens` of one request."""
-    blocks, lengths, pages = shuffled_pages(1, context, BLOCK_TOKENS)
-    pool, queries = _cache(cache, pages), _queries(cache, tokens, heads)
-    scores = torch.empty(heads, tokens, pages)
+def index_score_prefill(cache: str, tokens: int, context: int, heads: int, requests: int = 1) -> Call:
+    """The last `tokens` of each request."""
+    blocks, lengths, pages = shuffled_pages(requests, context, BLOCK_TOKENS)
+    pool, queries = _cache(cache, pages), _queries(cache, requests * tokens, heads)
+    scores, starts = torch.empty(heads, len(queries), block_count(context)), even_starts(requests, tokens)
     return Call(
-        (queries, pool, scores, blocks, even_starts(1, tokens), lengths, *FORCED_BLOCKS, tokens, context),
+        (queries, pool, scores, blocks, starts, lengths, *FORCED_BLOCKS, tokens, context),
         bytes=pool.nbytes,
-        flops=2 * KEY_WIDTH * heads * tokens * (context - tokens / 2),
+        flops=2 * KEY_WIDTH * heads * len(queries) * (context - tokens / 2),
     )
 
 
@@ -80,8 +80,8 @@ def index_select_decode(cache: str, requests: int, context: int, heads: int, que
     return _selecting(index_score_decode(cache, requests, context, heads, query_len))
 
 
-def index_select_prefill(cache: str, tokens: int, context: int, heads: int) -> Call:
-    return _selecting(index_score_prefill(cache, tokens, context, heads))
+def index_select_prefill(cache: str, tokens: int, context: int, heads: int, requests: int = 1) -> Call:
+    return _selecting(index_score_prefill(cache, tokens, context, heads, requests))
 
 
 def _selecting(scoring: Call) -> Call:

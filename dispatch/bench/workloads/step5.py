@@ -95,13 +95,22 @@ def topk_regions(rows: int, regions: int, tied: bool = False) -> Call:
     return Call((scores, current, TOPK), {"topk_lengths": current.to(INT32)}, bytes=scores.nbytes)
 
 
-def summary_select_prefill(tokens: int, context: int, groups: int) -> Call:
-    """The last `tokens` of one request."""
-    blocks, lengths, pages = shuffled_pages(1, context, PAGE_TOKENS)
-    (query, weights), mean = _queries(tokens, groups), _summaries(pages)
+def summary_select_prefill(tokens: int, context: int, groups: int, requests: int = 1) -> Call:
+    """The last `tokens` of each request."""
+    blocks, lengths, pages = shuffled_pages(requests, context, PAGE_TOKENS)
+    (query, weights), mean = _queries(requests * tokens, groups), _summaries(pages)
     return Call(
-        (query, weights, mean, blocks, even_starts(1, tokens), lengths, context // REGION_TOKENS, TOPK),
-        bytes=query.nbytes + mean.nbytes + tokens * groups * (TOPK + 1) * torch.int64.itemsize,
+        (
+            query,
+            weights,
+            mean,
+            blocks,
+            even_starts(requests, tokens),
+            lengths,
+            context // REGION_TOKENS,
+            TOPK,
+        ),
+        bytes=query.nbytes + mean.nbytes + len(query) * groups * (TOPK + 1) * torch.int64.itemsize,
         flops=2 * query.numel() * (context - tokens / 2) / REGION_TOKENS,
     )
 

@@ -1,0 +1,85 @@
+"""Times each op through every interface, on its smallest and its largest breadth workload.
+
+    python benchmarks/interfaces.py [OP ...]
+
+A cell is the device's time, then the host's, in µs. A row of "new sizes" has the host's time for calls whose
+token count and length the process has never seen.
+"""
+
+import math
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from dispatch._device import find_device
+from dispatch._table import format_table, number
+from dispatch.bench import INTERFACES, SIZES, Workload
+from dispatch.bench._timing import device_microseconds, host_microseconds
+
+COUNTS, LENGTHS = ("tokens", "requests", "rows"), ("context", "keys", "regions")
+NEW_SIZES = range(20, 50)
+FOR_ANY_SIZE = "dispatch.op", "dispatch.ops", "dynamic"
+
+Functions = dict[str, Callable[..., object]]
+
+
+def grown(workload: Workload, count: int) -> Workload:
+    sizes = dict.fromkeys(COUNTS, count) | dict.fromkeys(LENGTHS, 5000 + 129 * count)
+    return Workload(workload.builder, {name: sizes.get(name, old) for name, old in workload.shape.items()})
+
+
+def volume(workload: Workload) -> int:
+    return math.prod(size for size in workload.shape.values() if isinstance(size, int))
+
+
+def prepare(workload: Workload, device: torch.device, names: tuple[str, ...] = (*INTERFACES,)) -> Functions:
+    call = workload.build(device)
+    functions = {name: INTERFACES[name](workload.op, call.args, call.kwargs) for name in names}
+    for function in functions.values():
+        function(*call.args, **call.kwargs)
+    return functions
+
+
+def same_sizes(workload: Workload, device: torch.device, functions: Functions) -> list[str]:
+    call, cells = workload.build(device), []
+    for function in functions.values():
+        launch = partial(function, *call.args, **call.kwargs)
+        times = device_microseconds([launch] * 2, device), host_microseconds(launch, device)
+        cells.append(" / ".join(map(number, times)))
+    return [workload.name, *cells]
+
+
+def new_sizes(workload: Workload, device: torch.device, functions: Functions) -> list[str]:
+    cells = dict.fromkeys(INTERFACES, "")
+    for turn, (name, function) in enumerate(functions.items()):
+        spans = []
+        for call in [grown(workload, count).build(device) for count in NEW_SIZES[turn :: len(functions)]]:
+            start = time.perf_counter()
+            function(*call.args, **call.kwargs)
+            spans.append(time.perf_counter() - start)
+        cells[name] = number(statistics.median(spans) * 1e6)
+    return [f"{workload.op} new sizes", *cells.values()]
+
+
+def rows_of(op: str, device: torch.device) -> list[Callable[[], list[str]]]:
+    """Compiles. What it returns does the timing."""
+    workloads = [workload for workload in SIZES["breadth"] if workload.op == op]
+    smallest, largest = workloads[0], max(workloads, key=volume)
+    return [
+        partial(same_sizes, smallest, device, prepare(smallest, device)),
+        partial(same_sizes, largest, device, prepare(largest, device)),
+        partial(new_sizes, smallest, device, prepare(grown(smallest, 19), device, FOR_ANY_SIZE)),
+    ]
+
+
+def main() -> None:
+    device, ops = find_device(None), sys.argv[1:] or dict.fromkeys(w.op for w in SIZES["breadth"])
+    print(format_table(("workload", *INTERFACES), [row() for op in ops for row in rows_of(op, device)]))
+
+
+if __name__ == "__main__":
+    main()
