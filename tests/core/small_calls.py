@@ -31,6 +31,20 @@ def arguments(op, requests=3, length=300):
     return {name: known[name] for name in inspect.signature(function).parameters if name in known}
 
 
+def on_gpu(op, *sizes):
+    with torch.device("cuda"):
+        return arguments(op, *sizes)
+
+
+def specified(op, result, arguments):
+    """A call's result and arguments, with zeros in the cells that may hold anything."""
+    if op == "summary_scores_decode":
+        scores, metadata = result
+        valid = torch.arange(scores.shape[1], device=scores.device) < metadata.lengths[:, None]
+        result = scores.where(valid, 0), metadata
+    return result, arguments
+
+
 def tensors(arguments):
     return {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
 
@@ -39,7 +53,7 @@ def bits(tree):
     """A comparable copy of every tensor in `tree`."""
     leaves = [leaf.detach() for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
     dense = [leaf.new_empty(leaf.numel()).copy_(leaf.flatten()) for leaf in leaves if not leaf.is_meta]
-    return [leaf.shape for leaf in leaves], [leaf.view(torch.uint8).numpy().tobytes() for leaf in dense]
+    return [leaf.shape for leaf in leaves], [leaf.view(torch.uint8).cpu().numpy().tobytes() for leaf in dense]
 
 
 def outcome(call, arguments):
@@ -133,7 +147,7 @@ def _step5(op, requests, tokens, length):
         "row_groups": 2,
         "query_len": QUERY_LEN,
         "scores": torch.randn(tokens, length // 8),
-        "current": torch.arange(tokens) + 3,
+        "current": length // 8 - 1 - torch.arange(tokens),
     }
 
 

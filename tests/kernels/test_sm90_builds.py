@@ -64,7 +64,7 @@ def test_warmup_changes_nothing_and_leaves_nothing_to_compile(parity_target):
         if not dispatch.explain(op, **arguments | placed).backend:
             pytest.skip(f"{parity_target.backend} declines the call")
         dispatch.warmup(op, **arguments | placed)
-        assert small_calls.bits([tensor.cpu() for tensor in placed.values()]) == small_calls.bits(before)
+        assert small_calls.bits(placed) == small_calls.bits(before)
         if device.type == "cuda":
             with mock.patch("triton.compile", side_effect=AssertionError("compiled after the warm-up")):
                 dispatch.op(op, **arguments | placed)
