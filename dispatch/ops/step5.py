@@ -61,6 +61,7 @@ Starts = Annotated[Tensor, indices("starts")]
 RaggedLengths = Annotated[Tensor, indices(">= starts - 1")]
 
 _SCORE_ROWS = Limit("query", "T * G")
+_PLAN_WORDS = Limit("query_start_loc", "4 * starts")
 
 
 class DecodeMetadata(NamedTuple):
@@ -85,6 +86,10 @@ def _check_page_layout(name: str, mean: Tensor, strides: tuple[int, ...]) -> Non
         raise ArgumentError(
             f"{name} has shape {list(mean.shape)} and strides {strides}, "
             "but a page must hold at least one summary, with strides (any, 256, 1)"
+        )
+    if regions * CHANNELS > MAX_SIZE:
+        raise ArgumentError(
+            f"{name} is too large: a page's size is {regions * CHANNELS}, but must be at most {MAX_SIZE}"
         )
 
 
@@ -349,7 +354,14 @@ def summary_scores_decode(
     return scores, DecodeMetadata(active, positions, current, lengths, block_table, topk_lengths, None)
 
 
-@declare(_mqa_heads, _mqa_pages, _mqa_lengths, Limit("q", "B * N"), values=_mqa_values)
+@declare(
+    _mqa_heads,
+    _mqa_pages,
+    _mqa_lengths,
+    Limit("q", "B * N"),
+    Limit("kv_fused", "S * (D + 4)"),
+    values=_mqa_values,
+)
 def paged_mqa_logits(
     q: Annotated[Tensor, reads("B, N, H, D", FP8)],
     kv_fused: Annotated[Tensor, reads("_, S, 1, D + 4", UINT8)],
@@ -387,7 +399,7 @@ def topk_regions(
     return scores.new_empty((scores.shape[0], min(topk, scores.shape[1]) + 1), dtype=INT64)
 
 
-@declare(has_first_start, _summary_pages, _prefill_table, _SCORE_ROWS, values=_select_values)
+@declare(has_first_start, _summary_pages, _prefill_table, _SCORE_ROWS, _PLAN_WORDS, values=_select_values)
 def summary_select_prefill(
     query: Queries,
     weights: HeadWeights,

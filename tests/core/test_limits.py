@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from small_calls import OPS, arguments, tensors
+from small_calls import OPS, arguments, normal, tensors
 
 import dispatch
 from dispatch._registry import find_op
@@ -68,6 +68,13 @@ TOO_LARGE = [
     ("summary_scores_decode summary_select_prefill", "capacity", {"capacity": MAX_SIZE + 1}),
     ("paged_mqa_logits", "max_seq_len", {"max_seq_len": MAX_SIZE + 1}),
     ("paged_mqa_logits", "B * N", {"q": (3, 2**29, None, None)}),
+    ("paged_mqa_logits", "S * (D + 4)", {"kv_fused": (None, 2**23, None, None)}),
+    (
+        "summary_update summary_scores_decode summary_select_prefill indexer_norm_rope",
+        "a page's size",
+        {"mean decode_cache": (None, 2**22, None)},
+    ),
+    ("summary_select_prefill", "4 * starts", {"query_start_loc": (2**28,), "block_table": (2**28, None)}),
     ("indexer_norm_rope", "T * (width // 256)", {"query": (2**27 + 1, None)}),
     ("topk_regions", "shape[1]", {"scores": (None, MAX_SIZE + 1)}),
     ("ple_ngram_ids", "input_ids.numel()", {"input_ids": (MAX_SIZE + 1,)}),
@@ -103,14 +110,15 @@ def test_no_axis_that_a_kernel_counts_can_overflow(op):
                     dispatch.op(op, **resized(op, {parameter.name: shape}))
 
 
-def repeated(op, changes):
-    """`resized`, on the default device, with the small call's values repeated to fill each tensor."""
-    named, small = resized(op, changes), tensors(arguments(op))
-    for name, values in small.items():
+def filled(op, changes):
+    """`resized`, on the default device. Floats are drawn anew, and integers repeat the small call's."""
+    named = resized(op, changes)
+    for name, small in tensors(arguments(op)).items():
         shape = named[name].shape
-        named[name] = (
-            values.flatten().repeat(-(-shape.numel() // values.numel()))[: shape.numel()].view(shape)
-        )
+        if small.is_floating_point():
+            named[name] = normal(*shape, dtype=small.dtype)
+        else:
+            named[name] = small.flatten()[torch.arange(shape.numel()) % small.numel()].view(shape)
     return named
 
 
@@ -129,7 +137,7 @@ AT_THE_LIMIT = [
 @pytest.mark.parametrize(("op", "changes"), AT_THE_LIMIT, ids=[op for op, _ in AT_THE_LIMIT])
 def test_the_most_heads_groups_and_channels_work(op, changes):
     with torch.device("cuda"):
-        named = repeated(op, changes)
+        named = filled(op, changes)
     compare_call(op, (), named).require()
 
 
@@ -140,7 +148,7 @@ def test_the_longest_row_is_filled_and_searched():
         short = dispatch.op("paged_mqa_logits", **named)
         scores = dispatch.op("paged_mqa_logits", **named | {"max_seq_len": MAX_SIZE})
         assert torch.equal(scores[:, : short.shape[1]], short)
-        assert scores[:, short.shape[1] :].max() == -torch.inf
+        assert scores[:, short.shape[1] :].amax() == -torch.inf
         scores[:, -1] = scores[:, 7] = 1e30
         regions = dispatch.op("topk_regions", scores, torch.full((2,), MAX_SIZE), 2)
     assert regions.tolist() == [[7, MAX_SIZE - 1, MAX_SIZE]] * 2
