@@ -10,6 +10,7 @@ import warnings
 
 import numpy as np
 import torch
+from dispatch_backends.common import triton_implementations
 
 import dispatch
 
@@ -24,11 +25,10 @@ def backend():
     _mend_scalars(interpreter)
     _patch_language_once(interpreter)
     _skip_repeated_work(interpreter)
-    nvidia = next(backend for backend in dispatch.backends() if backend.name == "nvidia")
-    return dataclasses.replace(
-        nvidia,
+    return dispatch.Backend(
         name=NAME,
         priority=-1,
+        ops=triton_implementations(),
         unsupported=lambda device: None if device.type == "cpu" else "the interpreter runs on the CPU",
     )
 
