@@ -148,7 +148,7 @@ class Launcher(Generic[Settings]):
             options = _for_wide_waves(options)
         signature: dict[str, Any] = {n: _SCALAR_TYPES.get(self.annotations[n], "constexpr") for n in names}
         constants: dict[str, object] = {names[-1]: self._constant(overlap)}
-        hints = {}
+        hints: dict[tuple[int, ...], Any] = {}
         for place, (name, tensor) in enumerate(zip(names, tensors, strict=False)):
             if tensor is None:
                 constants[name] = None

@@ -31,19 +31,6 @@ def prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
-def prefetch_range(starts: tl.tensor, BYTES: tl.constexpr, mask: tl.tensor) -> None:
-    """`prefetch` for a multiple of 16 bytes from each start, if that is aligned to 16. It needs sm_90."""
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
-        "=r,l,r,r",
-        [starts, tl.full((), BYTES, tl.int32), (mask & (starts.to(tl.int64) % 16 == 0)).to(tl.int32)],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
-
-
-@triton.jit
 def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
     """Byte i of the result is the byte of `high:low` that nibble i of `selector` names.
 

@@ -6,6 +6,7 @@ import triton.language as tl
 from dispatch.ops import minimax_m3
 
 from ..launch import View
+from ..ptx import prefetch
 
 BLOCK = tl.constexpr(minimax_m3.BLOCK_TOKENS)
 WIDTH = tl.constexpr(minimax_m3.KEY_WIDTH)
@@ -21,6 +22,18 @@ def load_count(vector: View, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Entries of a vector of lengths, as int32 and not negative."""
     count = tl.load(vector.ptr + index * vector.strides[0], mask, other=0)
     return tl.minimum(tl.maximum(count, 0), _LONGEST).to(tl.int32)
+
+
+@triton.jit
+def prefetch_metadata(table: View, seq_lens: View, requests: tl.tensor, columns: tl.tensor) -> None:
+    """Each thread of the first programs asks for 8 entries, which shortens the chain of loads to a page."""
+    thread = tl.arange(0, 128)
+    prefetch(seq_lens.ptr + thread * 8 * seq_lens.strides[0], thread * 8 < requests)
+    if tl.program_id(0) < 64:
+        sector, sectors = tl.program_id(0) * 128 + thread, tl.maximum(tl.cdiv(columns, 8), 1)
+        request = sector // sectors
+        at = table.ptr + request * table.strides[0] + sector % sectors * 8 * table.strides[1]
+        prefetch(at, request < requests)
 
 
 @triton.jit

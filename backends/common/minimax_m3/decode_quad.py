@@ -50,7 +50,7 @@ def _scan_packed(
     # A load gives a warp 8 rows in turn, and the matrix unit gives it 16.
     row = tl.arange(0, QUAD * STEP)
     at = nvfp4.addresses(_page_of_rows(pages, row // 8 % QUAD), row // 32 * 8 + row % 8)
-    loaded = ()
+    loaded: tl.tuple = ()
     for first in tl.static_range(0, S.ahead * STEP, STEP):
         loaded += (nvfp4.load_packed(at, first, "evict_first"),)
     best = tl.full((QUAD, 8, S.columns), -float("inf"), tl.float32)

@@ -19,7 +19,10 @@ def load_keys(
     S: tl.constexpr,
 ) -> tl.tuple:
     """`COUNT` pages, each `[dimensions, tokens]`. The work goes stage by stage, so that the loads overlap."""
-    token, ids, loaded, operands = tl.arange(0, BLOCK), (), (), ()
+    token = tl.arange(0, BLOCK)
+    ids: tl.tuple = ()
+    loaded: tl.tuple = ()
+    operands: tl.tuple = ()
     for slot in tl.static_range(COUNT):
         ids += (tl.load(entries.ptr + tl.minimum(slot, live_pages - 1) * entries.strides[0]),)
     for slot in tl.static_range(COUNT):

@@ -34,14 +34,13 @@ from .blocks import (
     block_count,
     load_count,
     operand_order,
+    prefetch_metadata,
     store_scores,
 )
 from .decode_quad import score_quad
-from .prefetch import prefetch_batch
 
 LANES = tl.constexpr(32)
 LARGEST_GROUP = 8
-TUNE = {}
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,6 @@ class Settings(KernelSettings):
     """A row's last block is usually forced, and then its stale tokens need no mask."""
     ahead: int
     """Steps whose keys are on their way from memory."""
-    early: int
 
 
 @triton.jit
@@ -143,7 +141,7 @@ def _score_decode(
     S: tl.constexpr,
 ) -> None:
     rank = given_rank if S.ranks > 1 else 0
-    prefetch_batch(cache, pages, table, seq_lens, requests, tl.cdiv(width - rank, S.ranks), S.ranks, S)
+    prefetch_metadata(table, seq_lens, requests, tl.cdiv(width - rank, S.ranks))
     follow_previous_kernel(S)
     batch = seq_lens, requests, width, rank
     group, place, programs = _find_share(batch, S)
@@ -168,7 +166,8 @@ def _score_decode(
         live_pages = tl.minimum(tl.max(tl.where(member == holder, blocks, 0)) - first, QUAD)
         entries = table.ptr + (group * S.group + holder) * table.strides[0] + first * table.strides[1]
         as_long = tl.minimum(blocks - first, QUAD) == live_pages
-        shares, ids = as_long, ()
+        shares = as_long
+        ids: tl.tuple = ()
         for slot in tl.static_range(QUAD):
             entry = entries + tl.minimum(slot, live_pages - 1) * table.strides[1]
             ids += (tl.load(entry),)
@@ -216,14 +215,13 @@ def _plan(
         fp8_dot=fp8_dot,
         token_stride=token_stride,
         masks_tail=masks_tail,
-        ahead=TUNE.get("ahead", 4 if packed else 5 if fp8_dot else 2),
-        early=TUNE.get("early", 1),
+        ahead=4 if packed else 3 if fp8_dot else 2,
     )
     # Within 128 registers, a multiprocessor holds 4 programs. For NVFP4 one such wave is quickest on an
     # H100. Elsewhere, three waves even out the finish, and fit any number that a multiprocessor holds.
     lean = fp8_dot and columns <= 32
     launch = Launcher(_score_decode, settings, num_warps=4, num_stages=1, maxnreg=128 if lean else None)
-    programs = multiprocessors(device) * TUNE.get("ctas", 4 if lean and packed else 12)
+    programs = multiprocessors(device) * (4 if lean and packed else 12)
     return _Plan(launch, settings.group, -(-vectors // columns), programs)
 
 

@@ -78,7 +78,7 @@ def _insert(best: tl.tensor, keys: tl.tensor, S: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _load_tile(scores: tl.tensor, top: tl.tensor, DEPTH: tl.constexpr, S: tl.constexpr) -> tl.tuple:
     """Each lane's `DEPTH` scores, going down from its `top` block, since later blocks win ties."""
-    tile = ()
+    tile: tl.tuple = ()
     for depth in tl.static_range(DEPTH):
         tile += (tl.load(scores + top - depth * S.lanes, top >= depth * S.lanes, other=-float("inf")),)
     return tile
