@@ -22,6 +22,8 @@ def poison_byte(dtype: torch.dtype) -> int:
 def poison(tensor: Tensor) -> Tensor:
     size = tensor.element_size()
     pattern = int.from_bytes(bytes([poison_byte(tensor.dtype)]) * size, signed=size > 1)
+    if size > 1 and tensor.is_floating_point():
+        pattern ^= 0x24  # Arithmetic can give the NaN of all ones, and a cell would then seem unwritten.
     bits(tensor).fill_(pattern)
     return tensor
 

@@ -92,7 +92,7 @@ class Trial:
             self._watched[name] = allocate_guarded(
                 tensor.shape, tensor.stride(), 0, tensor.dtype, self.device
             )
-            stand_ins[id(tensor)] = self._watched[name].tensor
+            stand_ins[id(tensor)] = poison(self._watched[name].tensor)
         return tree_map_only(Tensor, lambda tensor: stand_ins.get(id(tensor), tensor), plain)
 
     def _results(self, result: Any) -> dict[str, Tensor]:
