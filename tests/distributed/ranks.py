@@ -134,3 +134,4 @@ def lose_a_rank(lose, device="cpu"):
     with pytest.raises(RuntimeError, match=timed_out):
         dispatch.ops.index_score_push_cp(**call, handle=handle)
         call["score"].cpu()
+    return handle  # After a CUDA error, freeing symmetric memory would abort the process.

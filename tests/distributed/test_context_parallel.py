@@ -26,8 +26,7 @@ def be_rank(store, rank, count, stages):
     torch.set_num_threads(1)
     try:
         ranks.join(store, rank, count)
-        for stage in stages:
-            stage()
+        _kept = [stage() for stage in stages]
     except BaseException:
         traceback.print_exc()
         os._exit(1)

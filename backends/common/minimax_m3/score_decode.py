@@ -252,7 +252,7 @@ def index_score_decode(
     launch(grid, tensors, requests, pages, width, init_blocks, local_blocks, rank)
 
 
-def _score_shard(shard: Shard, index_cache: Tensor, block_table: Tensor, *rest: Any) -> None:
+def score_shard(shard: Shard, index_cache: Tensor, block_table: Tensor, *rest: Any) -> None:
     queries, rank, ranks, scores, owners = shard
     own_table = block_table[:, rank::ranks]
     index_score_decode(
@@ -260,4 +260,4 @@ def _score_shard(shard: Shard, index_cache: Tensor, block_table: Tensor, *rest: 
     )
 
 
-index_score_push_cp = with_scorer(_score_shard, only_visiting)
+index_score_push_cp = with_scorer(score_shard, only_visiting)
