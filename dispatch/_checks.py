@@ -8,6 +8,7 @@ import ast
 import inspect
 import numbers
 from collections.abc import Callable, Generator, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -118,15 +119,19 @@ class Checks:
         yield from self._strides(name, layout, targets)
 
     def _strides(self, name: str, layout: Layout, sizes: list[str]) -> Iterator[str]:
-        """Contiguous tensors and their plain slices pass inline. Anything else gets the full check."""
+        """Contiguous tensors and their plain slices pass inline, and so do their `.mT` where that is allowed.
+
+        Anything else gets the full check.
+        """
         strides = f"{name}_strides"
         lines = [f"{strides} = {name}.stride()"]
         if layout.written or not layout.any_strides:
-            doubts = [f"{strides}[-1] != 1" if sizes else "True"]
-            if layout.written:
-                doubts += [f"{strides}[{i - 1}] < {strides}[{i}] * {sizes[i]}" for i in range(1, len(sizes))]
+            axes = list(enumerate(sizes))
+            doubt = _not_nested(strides, axes if layout.written else axes[-1:])
+            if layout.any_strides and len(axes) > 1:
+                doubt = f"({doubt}) and ({_not_nested(strides, [*axes[:-2], axes[-1], axes[-2]])})"
             check = f"_check_strides({name!r}, {name}, {layout.any_strides}, {layout.written})"
-            lines.append(f"if {' or '.join(doubts)}: {check}")
+            lines.append(f"if {doubt}: {check}")
         if any(strides in _inputs(rule) for rule in self._waiting):
             self._known.add(strides)
             yield from lines
@@ -182,6 +187,16 @@ def _refuse_gradients(**arguments: object) -> None:
 
 def _fail(condition: str, message: str) -> str:
     return f"if {condition}: raise _ArgumentError(f{message!r})"
+
+
+def _not_nested(strides: str, axes: list[tuple[int, str]]) -> str:
+    """A condition that is false if the last of `axes` has stride 1, and each other steps over the next."""
+    if not axes:
+        return "True"
+    overlaps = [
+        f"{strides}[{outer}] < {strides}[{inner}] * {size}" for (outer, _), (inner, size) in pairwise(axes)
+    ]
+    return " or ".join([f"{strides}[{axes[-1][0]}] != 1", *overlaps])
 
 
 def _inputs(rule: Rule | Limit) -> list[str]:

@@ -26,7 +26,8 @@ def declare(*rules: Rule | Limit, values: Rule | None = None) -> Callable[[Decla
     """Declare an op, and replace the function by one that dispatches it.
 
     The signature gives the arguments, annotated from `dispatch.arguments`. The body only allocates
-    and returns the result; an op that works in place has none but its docstring.
+    and returns the result; an op that works in place has none but its docstring. `new_empty` is
+    quickest with its sizes as separate arguments.
 
     Args:
         rules: Checks that the annotations cannot express. Each raises `ArgumentError`. Its parameters

@@ -88,6 +88,7 @@ def _state_window(window: int, K: int, mode: Mode, dilation: int, spec_query_len
 
 def _conv_batch(
     rows: int,
+    listed: int,
     state_indices: Tensor,
     mode: Mode,
     query_start_loc: Tensor | None,
@@ -107,8 +108,10 @@ def _conv_batch(
     tokens = rows if token_indices is None else token_indices.shape[0]
     if tokens > rows:
         raise ArgumentError(f"token_indices has {tokens} entries, but there are only {rows} rows")
+    if vector is None or vector.shape[0] >= listed:  # There are never more requests than that.
+        return
     requests = request_count(mode, tokens, state_indices, query_start_loc)
-    if vector is not None and vector.shape[0] < requests:
+    if vector.shape[0] < requests:
         raise ArgumentError(f"{name} has shape {list(vector.shape)}, but must have [at least {requests}]")
 
 
@@ -179,7 +182,7 @@ def ple_ngram_ids(
     """
     if output is not None:
         return output
-    return input_ids.new_empty((input_ids.numel(), ngram_context.shape[1] * heads_per_ngram), dtype=INT64)
+    return input_ids.new_empty(input_ids.numel(), ngram_context.shape[1] * heads_per_ngram, dtype=INT64)
 
 
 @declare(_whole_streams, *_GATE_LIMITS)
@@ -197,7 +200,8 @@ def ple_gate(
     With d their dot product over `sqrt(H)`, `gated = sigmoid(sign(d) * sqrt(|d|)) * value`, and `normed` is
     its RMS norm. The three weights are zero-centred. Returns `(gated, normed)`, each `[rows, C]`.
     """
-    return key.new_empty(key.shape), key.new_empty(key.shape)
+    rows, channels = key.shape
+    return key.new_empty(rows, channels), key.new_empty(rows, channels)
 
 
 @declare(_state_window, _conv_batch, *_CONV_LIMITS, _CONV_GRID, values=_conv_values)
@@ -266,4 +270,4 @@ def ple_gate_conv(
     `output` is filled and returned if given, and `normed_output` receives the convolution's input.
     `token_indices` needs `output` and touches only the listed rows, so a mixed batch is one call per mode.
     """
-    return key.new_empty(key.shape) if output is None else output
+    return key.new_empty(*key.shape) if output is None else output

@@ -146,11 +146,16 @@ def _fused_update(
     updated = decode_slots.shape[0]
     if updated > T:
         raise ArgumentError(f"decode_slots has {updated} entries, but there are only {T} tokens")
-    for name, tensor in ("decode_z", decode_z), ("decode_ring_base", decode_ring_base):
-        if tensor.shape[0] < updated:
-            raise ArgumentError(
-                f"{name} has shape {list(tensor.shape)}, but needs a row for each of {updated} decode_slots"
-            )
+    if decode_z.shape[0] < updated:
+        raise _too_few_rows("decode_z", decode_z, updated)
+    if decode_ring_base.shape[0] < updated:
+        raise _too_few_rows("decode_ring_base", decode_ring_base, updated)
+
+
+def _too_few_rows(name: str, tensor: Tensor, updated: int) -> ArgumentError:
+    return ArgumentError(
+        f"{name} has shape {list(tensor.shape)}, but needs a row for each of {updated} decode_slots"
+    )
 
 
 def _decode_batch(T: int, G: int, row_groups: int, query_len: int) -> None:
@@ -299,7 +304,7 @@ def indexer_norm_rope(
     group_major = heads * CHANNELS, heads * CHANNELS * tokens, CHANNELS, 1
     return (
         query.new_empty_strided((tokens, num_groups, heads, CHANNELS), group_major, dtype=FP8),
-        query.new_empty((tokens, 1, CHANNELS)),
+        query.new_empty(tokens, 1, CHANNELS),
         query.new_empty_strided((tokens, num_groups, heads), (heads, heads * tokens, 1), dtype=FP32),
     )
 
@@ -378,7 +383,8 @@ def paged_mqa_logits(
     `seq_lens` counts keys, for each request `[B]` or for each row `[B, N]`, with no causal offset. Keys past
     it, or past the table, get -inf. `schedule_meta` is ignored.
     """
-    return q.new_empty((q.shape[0] * q.shape[1], max_seq_len), dtype=FP32)
+    requests, rows, _, _ = q.shape
+    return q.new_empty(requests * rows, max_seq_len, dtype=FP32)
 
 
 @declare(values=_topk_values)
@@ -396,7 +402,8 @@ def topk_regions(
     The choice is exact, and ties go to the lower region. With `sort=False` the chosen ones may come in any
     order. `topk_lengths` must equal `current`.
     """
-    return scores.new_empty((scores.shape[0], min(topk, scores.shape[1]) + 1), dtype=INT64)
+    rows, width = scores.shape
+    return scores.new_empty(rows, min(topk, width) + 1, dtype=INT64)
 
 
 @declare(has_first_start, _summary_pages, _prefill_table, _SCORE_ROWS, _PLAN_WORDS, values=_select_values)
@@ -414,4 +421,5 @@ def summary_select_prefill(
 
     Returns int64 `[T * G, min(topk, capacity) + 1]`. A row that no request owns is `[-1, ..., -1, 0]`.
     """
-    return query.new_empty((query.shape[0] * query.shape[1], min(topk, capacity) + 1), dtype=INT64)
+    tokens, groups, _, _ = query.shape
+    return query.new_empty(tokens * groups, min(topk, capacity) + 1, dtype=INT64)
