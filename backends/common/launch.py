@@ -126,11 +126,14 @@ class Launcher(Generic[Settings]):
                 variant.append(None)
                 continue
             address, strides = view = tensor.data_ptr(), tensor.stride()
+            rank = len(strides)
             views.append(view)
             variant.append(tensor.dtype)
-            variant.append(len(strides))
-            if aligned:
-                variant.append(_is_aligned(tensor, address, strides))
+            variant.append(rank)
+            if aligned:  # `_is_aligned`, written out to skip a call, and mostly the gcd and the item size.
+                step = 0 if rank < 2 else strides[0] if rank == 2 else math.gcd(*strides[:-1])
+                if address % VECTOR_BYTES or (step % VECTOR_BYTES and step * tensor.itemsize % VECTOR_BYTES):
+                    variant.append("unaligned")
         key = tuple(variant)
         compiled = self._compiled.get(key)
         if compiled is None:

@@ -97,8 +97,8 @@ def launch_walk(
         span_bits, rounds = (span - 1).bit_length(), search_rounds(requests + 1)
         items, num_accepted_tokens = (tokens >> span_bits) + requests + 1, None
     batch = state_indices, query_start_loc, num_accepted_tokens, has_initial_states, token_indices
-    sizes = row_count, tokens, requests, state.shape[0], span_bits, rounds
-    launch((items * blocks, 1, 1), (*rows, state.mT, weights, *batch), *sizes)
+    tensors = *rows, state.mT, weights, *batch
+    launch((items * blocks, 1, 1), tensors, row_count, tokens, requests, state.shape[0], span_bits, rounds)
 
 
 def ple_conv(

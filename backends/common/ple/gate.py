@@ -145,13 +145,17 @@ def _gate(
     store_row(normed, row, stream, results[1])
 
 
-@cache
 def stream_launcher(kernel: Any, channels: int, width: int) -> Launcher[RowSettings]:
-    """For a kernel with a program for each stream of each token."""
+    """For a kernel with a program for each stream of each token. Callers cache it: a kernel hashes slowly."""
     block = triton.next_power_of_2(width)
     warps = min(triton.next_power_of_2(triton.cdiv(width, 32 * _CHANNELS_PER_THREAD)), 16)
     settings = RowSettings(channels // width, width, block=block, vector=min(block, 4))
     return Launcher(kernel, settings, num_warps=warps)
+
+
+@cache
+def _launcher(channels: int, width: int) -> Launcher[RowSettings]:
+    return stream_launcher(_gate, channels, width)
 
 
 def ple_gate(
@@ -166,6 +170,6 @@ def ple_gate(
     out: tuple[Tensor, Tensor],
 ) -> None:
     tokens, channels = key.shape
-    launch = stream_launcher(_gate, channels, value.shape[1])
+    launch = _launcher(channels, value.shape[1])
     tensors = key, value, hidden, norm_key_w, norm_query_w, norm_conv_w, *out
     launch((tokens * launch.settings.streams, 1, 1), tensors, eps)

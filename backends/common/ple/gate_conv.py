@@ -4,6 +4,8 @@ In "decode" one kernel does it all, if a stream's state fits in registers. Other
 scales of each stream of each token, from which the convolution rebuilds the inputs that it needs.
 """
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
@@ -11,12 +13,12 @@ from torch import Tensor
 
 from dispatch.ops.ple import Mode
 
-from ..launch import AlignedView, View, follow_previous_kernel
+from ..launch import AlignedView, Launcher, View, follow_previous_kernel
 from .conv import describe, launch_walk
 from .gate import find_scales, load_operands, stream_launcher
 from .gate_decode import try_in_one_kernel
 from .ptx import start_loads
-from .rows import TokenMap, program_share, row_of
+from .rows import RowSettings, TokenMap, program_share, row_of
 from .tokens import store_scales
 
 
@@ -39,6 +41,11 @@ def _save_scales(
     operands = load_operands(key, value, hidden, key_weight, query_weight, row, stream)
     start_loads()
     store_scales(scales, token, stream.stream, find_scales(operands, stream, eps, S))
+
+
+@cache
+def _scales_launcher(channels: int, width: int) -> Launcher[RowSettings]:
+    return stream_launcher(_save_scales, channels, width)
 
 
 def ple_gate_conv(
@@ -67,14 +74,16 @@ def ple_gate_conv(
     rows, width = value.shape
     tokens = rows if token_indices is None else token_indices.shape[0]
     problem = describe(width, conv_state, conv_weights, mode, dilation, spec_query_len)
-    operands = key, value, hidden, norm_key_w, norm_query_w
-    batch = conv_state, conv_weights, state_indices, has_initial_states, token_indices
-    if try_in_one_kernel(problem, tokens, (*operands, norm_conv_w), eps, out, normed_output, *batch):
-        return
-    streams = key.shape[1] // width
-    scales = key.new_empty((streams, tokens), dtype=torch.int64)
-    save_scales = stream_launcher(_save_scales, streams * width, width)
-    save_scales((tokens * streams, 1, 1), (*operands, token_indices, scales), rows, eps)
+    if mode == "decode":
+        gate = key, value, hidden, norm_key_w, norm_query_w, norm_conv_w, out, normed_output
+        batch = conv_weights, state_indices, has_initial_states, token_indices
+        if try_in_one_kernel(problem, rows, tokens, eps, gate, conv_state, batch):
+            return
+    streams = problem[0]
+    scales = key.new_empty(streams, tokens, dtype=torch.int64)
+    save_scales = _scales_launcher(streams * width, width)
+    tensors = key, value, hidden, norm_key_w, norm_query_w, token_indices, scales
+    save_scales((tokens * streams, 1, 1), tensors, rows, eps)
     launch_walk(
         problem,
         (value, out, hidden, scales, norm_conv_w, normed_output),

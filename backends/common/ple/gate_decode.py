@@ -1,6 +1,7 @@
 """The gate and a "decode" step of the convolution, in one kernel."""
 
 from functools import cache
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -99,10 +100,10 @@ def _gate_and_decode(
 @cache
 def _launchers(problem: Problem, state_bytes: int) -> tuple[Launcher[Settings], ...]:
     """One whose programs take a stream, and one whose programs take a slice; or none, if neither would do."""
-    _, width, mode, taps, dilation, _, _, innermost = problem
+    _, width, _, taps, dilation, _, _, innermost = problem
     history = history_length(taps, dilation)
     held_bytes = max(width, _SLICE) * (history * state_bytes + 12)
-    if mode != "decode" or innermost != "channels" or held_bytes > _REGISTER_BYTES:
+    if innermost != "channels" or held_bytes > _REGISTER_BYTES:
         return ()
 
     def launcher(block: int, vector: int) -> Launcher[Settings]:
@@ -113,38 +114,36 @@ def _launchers(problem: Problem, state_bytes: int) -> tuple[Launcher[Settings], 
     return whole, launcher(_SLICE, 4) if width > _SLICE else whole
 
 
-def _in_place(key: Tensor, hidden: Tensor, out: Tensor, normed_out: Tensor | None) -> bool:
+def _in_place(gate: tuple[Any, ...]) -> bool:
     """A result may take an input's place only if each stream is read by one program."""
+    key, _, hidden, _, _, _, out, normed_out = gate
     inputs = key.data_ptr(), hidden.data_ptr()
     return out.data_ptr() in inputs or (normed_out is not None and normed_out.data_ptr() in inputs)
 
 
 def try_in_one_kernel(
     problem: Problem,
+    rows: int,
     tokens: int,
-    operands: tuple[Tensor, ...],
     eps: float,
-    out: Tensor,
-    normed_out: Tensor | None,
+    gate: tuple[Any, ...],
     state: Tensor,
-    weights: Tensor,
-    state_indices: Tensor,
-    has_initial_states: Tensor | None,
-    token_indices: Tensor | None,
+    batch: tuple[Any, ...],
 ) -> bool:
-    """Returns False, and does nothing, if the problem does not suit. `operands` are `ple_gate`'s tensors."""
+    """Returns False, and does nothing, if the problem does not suit.
+
+    `gate` and `batch` are the tensors that `_gate_and_decode` takes before and after the state.
+    """
     launchers = _launchers(problem, state.itemsize)
     if not launchers:
         return False
-    whole, sliced = launchers
-    key, _, hidden, *_ = operands
+    (whole, sliced), state_indices = launchers, batch[1]
     streams = tokens * whole.settings.streams
     slices = streams * -(-whole.settings.width // _SLICE)
     # Each slice works out its stream's gate again. That is worth it while multiprocessors would be idle.
-    spread = slices <= 2 * multiprocessors(key.device) and not _in_place(key, hidden, out, normed_out)
-    tensors = *operands, out, normed_out, state.mT, weights, state_indices, has_initial_states, token_indices
-    scalars = key.shape[0], state_indices.shape[0], state.shape[0], eps
+    spread = slices <= 2 * multiprocessors(state.device) and not _in_place(gate)
+    tensors, requests, slots = (*gate, state.mT, *batch), state_indices.shape[0], state.shape[0]
     # One grid is empty. Warm-up must reach both.
-    whole((0 if spread else streams, 1, 1), tensors, *scalars)
-    sliced((slices if spread else 0, 1, 1), tensors, *scalars)
+    whole((0 if spread else streams, 1, 1), tensors, rows, requests, slots, eps)
+    sliced((slices if spread else 0, 1, 1), tensors, rows, requests, slots, eps)
     return True

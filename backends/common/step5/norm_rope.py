@@ -310,10 +310,7 @@ def indexer_norm_rope(
     state = decode_cache, decode_ring, decode_z, decode_slots, decode_ring_base
     sizes: tuple[int, ...] = (0,) * 5
     if decode_cache is not None:
-        sizes = (
-            decode_slots.shape[0],
-            *decode_cache.shape[:2],
-            decode_ring.shape[0],
-            min(decode_ring_capacity, LARGEST_RING),
-        )
+        pages, per_page, _ = decode_cache.shape
+        capacity = min(decode_ring_capacity, LARGEST_RING)
+        sizes = decode_slots.shape[0], pages, per_page, decode_ring.shape[0], capacity
     launch((programs, 1, 1), (*inputs, *out, *state), tokens, table_rows, eps, *sizes)

@@ -239,7 +239,10 @@ def summary_scores_decode(
     launch(
         (describers + blocks * min(requests * -(-capacity // TILE.value), most), 1, 1),
         (query, weights, mean, block_table, slots, seq_lens, scores, *metadata),
-        *(requests, pages, listed, capacity),
+        requests,
+        pages,
+        listed,
+        capacity,
     )
 
 
@@ -260,8 +263,6 @@ def paged_mqa_logits(
     launch, blocks, most = _plan(q.device, rows, rows, heads, width, page_layout(kv_fused), True)
     programs = blocks * min(requests * -(-max_seq_len // TILE.value), most)
     part_bits = (programs // (requests * rows or 1) or 1).bit_length() - 1
-    launch(
-        (programs, 1, 1),
-        (q, weights, kv_fused, block_tables, seq_lens, out),
-        *(requests, pages, min(max_seq_len, block_tables.shape[1] * page_keys), max_seq_len, part_bits),
-    )
+    listed = min(max_seq_len, block_tables.shape[1] * page_keys)
+    tensors = q, weights, kv_fused, block_tables, seq_lens, out
+    launch((programs, 1, 1), tensors, requests, pages, listed, max_seq_len, part_bits)

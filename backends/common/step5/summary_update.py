@@ -207,15 +207,17 @@ def summary_update(
     capacity: int,
 ) -> None:
     rows, requests, region = key.shape[0], query_start_loc.shape[0] - 1, REGION.value
-    shares = min(-(-capacity // region), -(-rows // (2 * max(requests, 1))))
-    _launcher(key.stride(2) == z.stride(2) == 1)(
+    pages, per_page, _ = mean.shape
+    shares = min(-(-capacity // region), -(-rows // (2 * (requests or 1))))
+    _launcher(key.stride()[2] == z.stride()[2] == 1)(
         (requests and requests * shares + -(-rows // region), 1, 1),
         (key, z, slots, query_start_loc, seq_lens, ring_base, mean, ring),
         rows,
         requests,
         search_rounds(requests),
         shares,
-        *mean.shape[:2],
+        pages,
+        per_page,
         ring.shape[0],
         min(capacity, LARGEST_RING),
     )
