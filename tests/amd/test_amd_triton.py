@@ -22,7 +22,7 @@ from tests.kernels import offline
 pytest.importorskip("triton")
 
 OPS = triton_implementations()
-WIDE_LOAD, FP8_PRODUCT = "(global|buffer)_load_dwordx4", "v_mfma_.*(fp8_fp8|f8f6f4)"
+WIDE_LOAD, FP8_PRODUCT = "(global|buffer)_load_(lds_)?dwordx4", "v_mfma_.*(fp8_fp8|f8f6f4)"
 EXPECTED = {
     "index_score_decode": (WIDE_LOAD, FP8_PRODUCT, "v_mfma_.*bf16"),
     "index_score_prefill": (WIDE_LOAD, FP8_PRODUCT, "v_mfma_.*bf16"),
