@@ -92,9 +92,8 @@ class Push(_Exchange):
 
     def _share(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
         """A new buffer on each rank."""
-        from torch.distributed import (
-            _symmetric_memory as symmetric,
-        )  # Slow to import, and not in every build.
+        # Slow to import, and not in every build.
+        from torch.distributed import _symmetric_memory as symmetric
 
         self._kept.append(symmetric.empty(shape, dtype=dtype, device=device))
         try:
