@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ._checks import NO_BACKWARD
-from ._errors import warn_once
 from ._parameters import Parameter
-from ._views import base_of, hides_its_base, is_tied_to_a_copy, view_of
+from ._views import base_of, view_of
 
 if TYPE_CHECKING:
     from ._declaration import Op
@@ -22,10 +21,6 @@ _library = torch.library.Library("dispatch", "FRAGMENT")
 _SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
 # torch's functionalisation has an argument of this name, and crashes on an op that has it too.
 _SCHEMA_NAMES = {"mode": "mode_name"}
-_COPIED = (
-    "is copied in and out on every call, because it comes from .view(dtype) or .detach() in compiled code; "
-    "make that view outside the compiled function"
-)
 
 
 def register(op: "Op") -> Callable[..., Any]:
@@ -99,9 +94,13 @@ def _assemble(template: Any, new: Tensor | Sequence[Tensor], arguments: Sequence
 
 def _tensors_of(result: Any) -> list[Tensor]:
     """It runs in every compiled call, where `pytree` would cost as much as the checks."""
-    if isinstance(result, tuple):
-        return [tensor for part in result for tensor in _tensors_of(part)]
-    return [result] if isinstance(result, Tensor) else []
+    tensors = []
+    for part in result if isinstance(result, tuple) else (result,):
+        if isinstance(part, Tensor):
+            tensors.append(part)
+        elif isinstance(part, tuple):
+            tensors += _tensors_of(part)
+    return tensors
 
 
 def _is_one_of(tensor: Tensor, values: Sequence[Any]) -> bool:
@@ -140,16 +139,13 @@ def _define_mutating(op: "Op", parameters: list[Parameter], run: Kernel, fake: K
     def decompose(given: Sequence[Any]) -> Any:
         if all(given[place] is None for place in written):
             return pure(*given)
-        values, geometries = list(given), []
-        hidden = [place for place in written if hides_its_base(given[place])]
-        for place in hidden:
-            warn_once(f"{op.name}: {parameters[place].name} {_COPIED}")
-        copied = [place for place in written if place in hidden or is_tied_to_a_copy(given[place])]
-        for place in copied:
-            values[place] = _copy(given[place])
+        values, geometries, copied = list(given), [], []
         for place in written:
-            values[place], geometry = base_of(values[place])
+            values[place], geometry = base_of(given[place])
             geometries.append(geometry)
+            if values[place] is None and given[place] is not None:
+                values[place] = _copy(given[place])
+                copied.append(place)
         result = on_bases(*values, *geometries)
         for place in copied:
             given[place].copy_(values[place])

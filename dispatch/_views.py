@@ -1,5 +1,6 @@
-"""While tracing, a mutated view travels as its base tensor and a geometry: `[offset, *sizes, *strides]`."""
+"""While tracing, a mutated view travels as its base and a geometry: `[dtype, offset, *sizes, *strides]`."""
 
+import gc
 from collections.abc import Sequence
 
 import torch
@@ -7,36 +8,56 @@ from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
+from .arguments import BF16, FP8, FP16, FP32, INT32, INT64, UINT8
+
 _COPIES = torch.ops.aten.clone.default, torch.ops.aten.copy.default
+_DTYPES = None, BF16, FP16, FP32, FP8, UINT8, INT32, INT64
+"""A geometry names one by its place, so saved graphs depend on the order. None is the base's own."""
 
 
 def base_of(tensor: Tensor | None) -> tuple[Tensor | None, list[int]]:
-    """The geometry is empty for a tensor that is its own base."""
-    base = getattr(tensor, "_base", None)
-    if base is None:
-        base = getattr(tensor, "_inference_mode_base", None)
-    if tensor is None or base is None or base.dtype != tensor.dtype:
-        return tensor, []
-    return base, [tensor.storage_offset() - base.storage_offset(), *tensor.shape, *tensor.stride()]
+    """The tensor that Inductor can safely be given to mutate, or None if there is no such tensor.
+
+    The geometry is empty for a tensor that is its own base.
+    """
+    base = None if tensor is None else _root(tensor)
+    if tensor is None or base is None or _is_tied_to_a_copy(base):
+        return None, []
+    if base is tensor:
+        return base, []
+    dtype = None if tensor.dtype == base.dtype else tensor.dtype
+    start = base.storage_offset() * base.itemsize
+    if dtype not in _DTYPES or start % tensor.itemsize:
+        return None, []
+    offset = tensor.storage_offset() - start // tensor.itemsize
+    return base, [_DTYPES.index(dtype), offset, *tensor.shape, *tensor.stride()]
 
 
 def view_of(base: Tensor, geometry: Sequence[int]) -> Tensor:
     if not geometry:
         return base
-    offset, *layout = geometry
-    rank = len(layout) // 2
+    place, offset, *layout = geometry
+    rank, dtype = len(layout) // 2, _DTYPES[place]
+    if dtype is not None:  # Of no length, so that it suits any dtype.
+        base = base.as_strided((0,), (1,)).view(dtype)
     return base.as_strided(layout[:rank], layout[rank:], base.storage_offset() + offset)
 
 
-def hides_its_base(tensor: Tensor | None) -> bool:
-    """`.view(dtype)` and `.detach()` keep no link to their source, and Inductor misplaces writes to them."""
-    base, _ = base_of(tensor)
-    return isinstance(base, FunctionalTensor) and not base.is_base_tensor()
+def _root(tensor: Tensor) -> Tensor | None:
+    """The graph's input or intermediate that `tensor` is a view of, if it is still alive."""
+    if not isinstance(tensor, FunctionalTensor):
+        return tensor
+    for linked in tensor, tensor._base, tensor._inference_mode_base:
+        if isinstance(linked, FunctionalTensor) and linked.is_base_tensor():
+            return linked
+    # `.view(dtype)` and `.detach()` keep no link to their source, but they do share its storage.
+    storage = tensor.elem.untyped_storage()
+    alive = (found for found in gc.get_referrers(FunctionalTensor) if type(found) is FunctionalTensor)
+    return next((t for t in alive if t.is_base_tensor() and t.elem.untyped_storage() is storage), None)
 
 
-def is_tied_to_a_copy(tensor: Tensor | None) -> bool:
+def _is_tied_to_a_copy(base: Tensor) -> bool:
     """Inductor swaps a `clone` or `copy_` for its source. Mutating either side then loses the offset."""
-    base, _ = base_of(tensor)
     mode = get_proxy_mode()
     if mode is None or not isinstance(base, FunctionalTensor):
         return False

@@ -177,6 +177,21 @@ def dtype_then_layer(pool, given):
     conv_on(pool.view(torch.bfloat16)[1].transpose(1, 2), given)
 
 
+def dtypes_of_two_layers_in_turn(pool, given):
+    two_layers_in_turn(pool.view(torch.bfloat16), given)
+    layer_then_dtype(pool, given)
+
+
+def detached_layer(pool, given):
+    conv_on(pool[1].detach().transpose(1, 2), given)
+
+
+def dtype_of_a_pool_that_is_not_kept(pool, given):
+    layers = (pool ^ 1).view(torch.bfloat16)
+    two_layers_in_turn(layers, given)
+    return layers
+
+
 def dtype_of_a_new_pool(pool, given):
     pool = pool.clone()
     layer_then_dtype(pool, given)
@@ -237,11 +252,13 @@ VIEWS = {
     two_outputs_in_one_buffer: lambda pool: pool,
     layer_then_dtype: lambda pool: pool.view(torch.uint8),
     dtype_then_layer: lambda pool: pool.view(torch.uint8)[1:],
+    dtypes_of_two_layers_in_turn: lambda pool: pool.view(torch.int32)[1:],
+    detached_layer: lambda pool: pool[1:],
+    dtype_of_a_pool_that_is_not_kept: lambda pool: pool.view(torch.uint8),
     dtype_of_a_new_pool: lambda pool: pool.view(torch.uint8),
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*is copied in and out:dispatch.DispatchWarning")
 @pytest.mark.parametrize("step", VIEWS, ids=lambda step: step.__name__)
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("context", [nullcontext, torch.inference_mode], ids=["default", "inference"])
@@ -258,7 +275,10 @@ def test_inductor_writes_a_view_where_it_lies(step, dynamic, context):
 
 @pytest.mark.parametrize(
     "step",
-    [layer_of_an_input, transposed_offset_input, two_layers_in_turn],
+    [
+        *(layer_of_an_input, transposed_offset_input, two_layers_in_turn),
+        *(layer_then_dtype, dtype_then_layer, detached_layer, dtypes_of_two_layers_in_turn),
+    ],
     ids=lambda step: step.__name__,
 )
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
