@@ -2,7 +2,8 @@
 
     python benchmarks/host_cost.py [--device cuda]
 
-Both run a kernel that does nothing, with a new `max_seq_len` on every call.
+Both run a kernel that does nothing, with a new `max_seq_len` on every call. The last lines have the cost of
+each further call within one compiled graph.
 """
 
 import argparse
@@ -19,6 +20,7 @@ GOAL = 1.25
 CALLS, ROUNDS = 500, 301
 CACHES = {"nvfp4": torch.uint8, "fp8": torch.float8_e4m3fn}
 LIMIT = 131_072
+CALLS_IN_A_GRAPH = 16
 
 
 def do_nothing(*_: object) -> None:
@@ -52,16 +54,24 @@ def callers(tensors: tuple[torch.Tensor, ...]) -> dict[str, Callable[[int], obje
     }
 
 
-def microseconds(calls: dict[str, Callable[[int], object]]) -> dict[str, float]:
+def microseconds(calls: dict[str, Callable[[int], object]], rounds: int = ROUNDS) -> dict[str, float]:
     """The fastest round of each. The rounds take turns, so that a busy machine slows all alike."""
     best = dict.fromkeys(calls, float("inf"))
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, call in calls.items():
             start = time.perf_counter()
             for max_seq_len in range(LIMIT - CALLS, LIMIT):
                 call(max_seq_len)
             best[name] = min(best[name], (time.perf_counter() - start) * 1e6 / CALLS)
     return best
+
+
+def within_a_graph(call: Callable[[int], object]) -> float:
+    def compiled(calls: int) -> Callable[[int], object]:
+        return torch.compile(lambda n: [call(n - i) for i in range(calls)], fullgraph=True, dynamic=True)
+
+    times = microseconds({"one": compiled(1), "more": compiled(1 + CALLS_IN_A_GRAPH)}, rounds=5)
+    return (times["more"] - times["one"]) / CALLS_IN_A_GRAPH
 
 
 def main() -> None:
@@ -71,7 +81,7 @@ def main() -> None:
     library = torch.library.Library("host_cost", "DEF")
     library.define(
         "score(Tensor q, Tensor cache, Tensor(a!) score, Tensor table, Tensor lengths,"
-        " int init_blocks, int local_blocks, int query_len, int max_seq_len) -> ()"
+        " int init_blocks, int local_blocks, int query_len, SymInt max_seq_len) -> ()"
     )
     library.impl("score", do_nothing, torch.device(device).type.upper())
     with dispatch.registered(dispatch.Backend("no-op", 1000, {"index_score_decode": do_nothing})):
@@ -80,7 +90,9 @@ def main() -> None:
             layout = "sliced" if sliced else "packed"
             for name, cost in times.items():
                 print(f"{cache:6}{layout:8}{name:15}{cost:5.2f} µs {cost / times['torch.library']:5.2f}x")
-    print(f"goal: at most {GOAL}x")
+        print(f"goal: at most {GOAL}x")
+        for name, call in callers(arguments(torch.uint8, False, device)).items():
+            print(f"{'compiled':14}{name:15}{within_a_graph(call):5.2f} µs")
 
 
 if __name__ == "__main__":

@@ -22,6 +22,8 @@ from dispatch.bench._timing import device_microseconds, host_microseconds
 
 COUNTS, LENGTHS = ("tokens", "requests", "rows"), ("context", "keys", "regions")
 NEW_SIZES = range(20, 50)
+TURNS = 32
+"""In one CUDA graph of the smallest workload, so that the launch of the graph itself hardly counts."""
 FOR_ANY_SIZE = "dispatch.op", "dispatch.ops", "dynamic"
 
 Functions = dict[str, Callable[..., object]]
@@ -44,11 +46,11 @@ def prepare(workload: Workload, device: torch.device, names: tuple[str, ...] = (
     return functions
 
 
-def same_sizes(workload: Workload, device: torch.device, functions: Functions) -> list[str]:
+def same_sizes(workload: Workload, device: torch.device, functions: Functions, turns: int) -> list[str]:
     call, cells = workload.build(device), []
     for function in functions.values():
         launch = partial(function, *call.args, **call.kwargs)
-        times = device_microseconds([launch] * 2, device), host_microseconds(launch, device)
+        times = device_microseconds([launch] * turns, device), host_microseconds(launch, device)
         cells.append(" / ".join(map(number, times)))
     return [workload.name, *cells]
 
@@ -70,8 +72,8 @@ def rows_of(op: str, device: torch.device) -> list[Callable[[], list[str]]]:
     workloads = [workload for workload in SIZES["breadth"] if workload.op == op]
     smallest, largest = workloads[0], max(workloads, key=volume)
     return [
-        partial(same_sizes, smallest, device, prepare(smallest, device)),
-        partial(same_sizes, largest, device, prepare(largest, device)),
+        partial(same_sizes, smallest, device, prepare(smallest, device), TURNS),
+        partial(same_sizes, largest, device, prepare(largest, device), 2),
         partial(new_sizes, smallest, device, prepare(grown(smallest, 19), device, FOR_ANY_SIZE)),
     ]
 

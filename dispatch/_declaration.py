@@ -51,7 +51,7 @@ class Op:
     call: Callable[..., Any]
     """What users call."""
     call_eagerly: Callable[..., Any]
-    """The same, but it never enters `torch.library`."""
+    """The same, but it never enters `torch.library`, and takes the torch op's arguments by position."""
     check: Callable[..., Checked]
     """Returns the device and the arguments as a backend gets them, less `out`."""
 
@@ -121,7 +121,6 @@ class Op:
         everything = ", ".join(p.name for p in self.parameters)
         bodies = {
             "call": [f"if _is_compiling(): return _call_traced({everything})", *checked, *run],
-            "call_eagerly": [*checked, *run],
             "check": [*checked, f"return _device, ({', '.join(positional)},), dict({pairs})"],
         }
         namespace = checks.namespace | {
@@ -132,17 +131,21 @@ class Op:
             "_find_runner": self._find_runner,
             "_allocate": self.allocate,
         }
+        ignored = [f"{p.name}=None" for p in self.parameters if p.type is object]
+        by_position = ", ".join([*(p.name for p in self.parameters if p.type is not object), *ignored])
+        self.call_eagerly = self._compile("call_eagerly", by_position, [*checked, *run], namespace)
         for role, body in bodies.items():
-            lines = [f"def {self.name}({header}):\n", *(f"    {line}\n" for line in body)]
-            setattr(self, role, self._compile(f"<{self.name}.{role}>", lines, dict(namespace)))
+            function = self._compile(role, header, body, namespace)
+            function.__defaults__ = self.allocate.__defaults__
+            function.__kwdefaults__ = self.allocate.__kwdefaults__
+            setattr(self, role, functools.update_wrapper(function, self.allocate))
 
-    def _compile(self, filename: str, lines: list[str], namespace: dict[str, Any]) -> Callable[..., Any]:
+    def _compile(self, role: str, header: str, body: list[str], names: dict[str, Any]) -> Callable[..., Any]:
+        filename, namespace = f"<{self.name}.{role}>", dict(names)
+        lines = [f"def {self.name}({header}):\n", *(f"    {line}\n" for line in body)]
         linecache.cache[filename] = (0, None, lines, filename)  # Tracebacks then show the source.
         exec(compile("".join(lines), filename, "exec"), namespace)
-        function = namespace[self.name]
-        function.__defaults__ = self.allocate.__defaults__
-        function.__kwdefaults__ = self.allocate.__kwdefaults__
-        return functools.update_wrapper(function, self.allocate)
+        return namespace[self.name]
 
 
 def _debugging() -> bool:

@@ -30,20 +30,13 @@ def register(op: "Op") -> Callable[..., Any]:
     parameters = [p for p in op.parameters if p.type is not object]
     names = [p.name for p in parameters]
 
-    def new_tensors(function: Callable[..., Any], values: Sequence[Any]) -> Any:
-        """A torch op may not return an argument, so such a result becomes an empty stand-in."""
-        result = function(**dict(zip(names, values, strict=True)))
-        if result is None:
-            return None
-        given = set(map(id, values))
-        new = [tensor.new_empty(0) if id(tensor) in given else tensor for tensor in _tensors_of(result)]
-        return new[0] if len(new) == 1 else tuple(new)
-
     def run(values: Sequence[Any]) -> Any:
-        return new_tensors(op.call_eagerly, values)
+        result = op.call_eagerly(*values)
+        return None if result is None else _new_tensors(result, values)
 
     def fake(values: Sequence[Any]) -> Any:
-        return new_tensors(op.allocate, values)
+        result = op.allocate(**dict(zip(names, values, strict=True)))
+        return None if result is None else _new_tensors(result, values)
 
     if any(p.written for p in parameters):
         _define_mutating(op, parameters, run, fake)
@@ -92,6 +85,13 @@ def _assemble(template: Any, new: Tensor | Sequence[Tensor], arguments: Sequence
     return pytree.tree_unflatten(leaves, structure)
 
 
+def _new_tensors(result: Any, arguments: Sequence[Any]) -> Tensor | tuple[Tensor, ...]:
+    """A torch op may not return an argument, so such a result becomes an empty stand-in."""
+    given = set(map(id, arguments))
+    new = [tensor.new_empty(0) if id(tensor) in given else tensor for tensor in _tensors_of(result)]
+    return new[0] if len(new) == 1 else tuple(new)
+
+
 def _tensors_of(result: Any) -> list[Tensor]:
     """It runs in every compiled call, where `pytree` would cost as much as the checks."""
     tensors = []
@@ -118,8 +118,8 @@ def _define_mutating(op: "Op", parameters: list[Parameter], run: Kernel, fake: K
     def on_views(kernel: Kernel) -> Callable[..., Any]:
         def rebuild(*given: Any) -> Any:
             values = list(given[: len(parameters)])
-            for place, geometry in zip(written, given[len(parameters) :], strict=True):
-                values[place] = view_of(values[place], geometry)
+            for at, place in enumerate(written, len(parameters)):
+                values[place] = view_of(values[place], given[at])
             return kernel(values)
 
         return rebuild
