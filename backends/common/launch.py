@@ -22,6 +22,8 @@ from triton.compiler import ASTSource, CompiledKernel
 
 INTERPRETED = triton.knobs.runtime.interpret
 VECTOR_BYTES = 16
+LANES = tl.constexpr(32)
+"""The threads of an NVIDIA warp. A vector of this length is reduced with no barrier."""
 
 _POINTER_TYPES = {
     torch.bool: "*u1",

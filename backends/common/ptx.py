@@ -119,16 +119,16 @@ def _fp16_pair(LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def schedule_fence(never: tl.tensor) -> None:
-    """Keep the assembler from moving work across this point, which would hold more values in registers.
+def schedule_fence() -> None:
+    """A branch that is never taken, and that the assembler moves no work across.
 
-    It is a branch to a trap. `never` must be false, for a reason that the assembler cannot see.
+    Left alone, it puts loads off until others have arrived, or starts work early and runs out of registers.
     """
     if has_ptx():
         tl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.ne.b32 p, $1, 0; @p trap; mov.b32 $0, 0; }",
-            "=r,r",
-            [never.to(tl.int32)],
+            "{ .reg .pred p; mov.u32 $0, %nctaid.z; setp.eq.u32 p, $0, 0; @p trap; }",
+            "=r",
+            [],
             tl.int32,
             is_pure=False,
             pack=1,

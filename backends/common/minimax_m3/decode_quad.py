@@ -43,9 +43,7 @@ def _scan_plain(pages: tl.tuple, queries: tl.tensor, visible: tl.tensor, S: tl.c
 
 
 @triton.jit
-def _scan_packed(
-    pages: tl.tuple, queries: tl.tensor, visible: tl.tensor, positive: tl.tensor, S: tl.constexpr
-) -> tl.tensor:
+def _scan_packed(pages: tl.tuple, queries: tl.tensor, visible: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """NVFP4 keys go straight to registers, and are unpacked where the matrix unit wants them."""
     # A load gives a warp 8 rows in turn, and the matrix unit gives it 16.
     row = tl.arange(0, QUAD * STEP)
@@ -57,7 +55,7 @@ def _scan_packed(
     for first in tl.static_range(0, BLOCK, STEP):
         if first + S.ahead * STEP < BLOCK:
             loaded += (nvfp4.load_packed(at, first + S.ahead * STEP, "evict_first"),)
-        schedule_fence(positive == -first)
+        schedule_fence()
         keys = operand_order(nvfp4.unpack(loaded[first // STEP]))
         keys = keys.reshape(2, QUAD, 8, WIDTH).permute(1, 0, 2, 3).reshape(QUAD * STEP, WIDTH)
         best = tl.maximum(best, _best_of_step(keys, queries, visible - first, S))
@@ -65,15 +63,10 @@ def _scan_packed(
 
 
 @triton.jit
-def score_quad(
-    pages: tl.tuple, live_pages: tl.tensor, queries: tl.tensor, visible: tl.tensor, S: tl.constexpr
-) -> tl.tensor:
+def score_quad(pages: tl.tuple, queries: tl.tensor, visible: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """`[4 pages, columns]`: each page's largest product with each query, among the `visible` tokens.
 
     `pages` holds the cache, the four page ids, and the cache's page count.
     """
-    if S.packed:
-        best = _scan_packed(pages, queries, visible, live_pages, S)
-    else:
-        best = _scan_plain(pages, queries, visible, S)
+    best = _scan_packed(pages, queries, visible, S) if S.packed else _scan_plain(pages, queries, visible, S)
     return tl.max(best, 1)

@@ -9,11 +9,10 @@ from torch import Tensor
 from dispatch.ops import minimax_m3
 
 from ..launch import AlignedView, KernelSettings, Launcher, View, follow_previous_kernel
+from .blocks import BLOCK, WIDTH
+from .nvfp4 import SCALES_START
 
-BLOCK = tl.constexpr(minimax_m3.BLOCK_TOKENS)
-WIDTH = tl.constexpr(minimax_m3.KEY_WIDTH)
 GROUP = tl.constexpr(minimax_m3.NVFP4_GROUP)
-SCALES_START = tl.constexpr(minimax_m3.NVFP4_CODE_BYTES)
 
 
 @dataclass(frozen=True)

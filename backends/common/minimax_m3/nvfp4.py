@@ -33,7 +33,7 @@ def load_packed(at: tl.tuple, TOKENS_ON: tl.constexpr, EVICTION: tl.constexpr) -
 def unpack(packed: tl.tuple) -> tl.tensor:
     """FP8 keys `[n, 128]`. A scale has only 8 magnitudes, so each code looks its key up in 8 bytes.
 
-    The bitwise unit limits a scan, so the multiplier does what it can: that gains 9% on an H200.
+    The bitwise unit is the busiest, so the multiplier does what it can: that gains 9% on an H200.
     """
     words, scale_pairs = packed
     TOKENS: tl.constexpr = words.shape[0]

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from .. import fp8
 from ..launch import View
+from ..ptx import schedule_fence
 from . import nvfp4
 from .blocks import BLOCK, WIDTH, operand_order, page_address
 
@@ -32,7 +33,10 @@ def load_keys(
         else:
             loaded += (tl.load((page + token * cache.strides[1])[:, None] + tl.arange(0, WIDTH)),)
     for slot in tl.static_range(COUNT):
-        keys = nvfp4.unpack(loaded[slot]) if S.packed else loaded[slot]
+        keys = loaded[slot]
+        if S.packed:
+            schedule_fence()
+            keys = nvfp4.unpack(keys)
         if S.direct:  # The order that `as_operand` gives the queries' dimensions.
             keys = keys.reshape(BLOCK, 2, 4, 4, 4).permute(0, 1, 3, 2, 4).reshape(BLOCK, WIDTH)
         operands += (fp8.convert(keys, tl.float8e4nv if S.fp8_dot else tl.bfloat16).T,)

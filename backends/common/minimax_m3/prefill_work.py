@@ -7,9 +7,9 @@ then each tile of query vectors that sees it. A program takes one stretch of tha
 import triton
 import triton.language as tl
 
+from ..launch import LANES
 from .blocks import BLOCK, QUAD, block_count, load_count
 
-LANES = tl.constexpr(32)
 LOAD_STEPS = tl.constexpr(2)
 """Loading a quad takes about as long as scoring this many tiles."""
 

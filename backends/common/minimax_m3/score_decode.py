@@ -19,6 +19,7 @@ from dispatch.distributed import Shard, with_scorer
 from dispatch.ops import minimax_m3
 
 from ..launch import (
+    LANES,
     AlignedView,
     KernelSettings,
     Launcher,
@@ -39,7 +40,6 @@ from .blocks import (
 )
 from .decode_quad import score_quad
 
-LANES = tl.constexpr(32)
 LARGEST_GROUP = 8
 
 
@@ -176,7 +176,7 @@ def _score_decode(
 
         if tl.min(tl.where(shares, member, S.group)) == holder:
             unseen = (first * S.ranks + rank) * BLOCK
-            best = score_quad((cache, ids, pages), live_pages, queries, visible - unseen, S)
+            best = score_quad((cache, ids, pages), queries, visible - unseen, S)
             own = first + tl.arange(0, QUAD)[:, None]
             block, seen, stored = own * S.ranks + rank, block_count(visible), shares & (own < blocks)
             store_scores(rows + own, best, stored, block, seen, init_blocks, local_blocks)

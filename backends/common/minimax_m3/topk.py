@@ -15,6 +15,7 @@ from dispatch.ops import minimax_m3
 
 from ..launch import KernelSettings, Launcher, View, follow_previous_kernel, multiprocessors
 from ..ptx import prefetch
+from ..search import find_request, search_rounds
 from .blocks import block_count, load_count
 
 NO_BLOCK = tl.constexpr(-(2**63) + 0xFFFFFFFF)
@@ -147,23 +148,16 @@ def _best_of_row(scores: tl.tensor, count: tl.tensor, S: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _candidates(
-    counts: View, starts: View, row: tl.tensor, live: tl.tensor, requests: tl.tensor, S: tl.constexpr
-) -> tl.tensor:
-    """The blocks that a row sees: as a decode row, as a ragged prefill row, or as given."""
-    if S.query_len:
+def _candidates(batch: tl.tuple, row: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """The blocks that a row sees: as a ragged prefill row, as a decode row, or as given."""
+    counts, starts, requests, rounds = batch
+    if starts is not None:
+        request = find_request(starts, requests, rounds, row)
+        later = load_count(starts, request + 1, live & (requests > 0)) - 1 - row
+        return block_count(load_count(counts, request, later >= 0) - tl.maximum(later, 0))
+    elif S.query_len:
         later = S.query_len - 1 - row % S.query_len
         return block_count(load_count(counts, row // S.query_len, live) - later)
-    elif starts is not None:
-        request = 0
-        for first in range(0, requests, 32):
-            each = first + tl.arange(0, 32)
-            request += tl.sum(
-                ((load_count(starts, each + 1, each < requests) <= row) & (each < requests)).to(tl.int32)
-            )
-        owned = live & (request < requests)
-        later = tl.maximum(load_count(starts, request + 1, owned) - 1 - row, 0)
-        return block_count(load_count(counts, request, owned) - later)
     else:
         return load_count(counts, row, live)
 
@@ -177,16 +171,18 @@ def _topk(
     first_row: tl.int32,
     end_row: tl.int32,
     requests: tl.int32,
+    rounds: tl.int32,
     width: tl.int32,
     S: tl.constexpr,
 ) -> None:
     head, lane, step = tl.program_id(1), tl.arange(0, S.lanes), tl.num_programs(0)
     scores = score.ptr + head * score.strides[0] + tl.program_id(0) * score.strides[1]
     follow_previous_kernel(S)
-    upcoming = _candidates(counts, starts, first_row + tl.program_id(0), True, requests, S)
+    batch = counts, starts, requests, rounds
+    upcoming = _candidates(batch, first_row + tl.program_id(0), True, S)
     for row in range(first_row + tl.program_id(0), end_row, step):
         count = tl.minimum(upcoming, width)
-        upcoming = _candidates(counts, starts, row + step, row + step < end_row, requests, S)
+        upcoming = _candidates(batch, row + step, row + step < end_row, S)
         best = _best_of_row(scores, count, S)
         tl.store(out.ptr + head * out.strides[0] + row * out.strides[1] + lane, best.to(tl.int32), lane < S.k)
         scores += step * score.strides[1]
@@ -216,9 +212,8 @@ def topk_rows(
     resident = multiprocessors(score.device) * WARPS_PER_MULTIPROCESSOR
     programs = min(end_row - first_row, -(-resident // max(heads, 1)))
     requests = 0 if starts is None else starts.shape[0] - 1
-    _launcher(k, query_len)(
-        (programs, heads, 1), (score, topk_idx, counts, starts), first_row, end_row, requests, width
-    )
+    scalars = first_row, end_row, requests, requests and search_rounds(requests), width
+    _launcher(k, query_len)((programs, heads, 1), (score, topk_idx, counts, starts), *scalars)
 
 
 def index_topk_decode(

@@ -8,7 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import AlignedView, Launcher, View, follow_previous_kernel
-from .ptx import narrow, start_loads, widen
+from ..ptx import schedule_fence
+from .ptx import narrow, widen
 from .rows import Channels, Row, RowSettings, load_row, prefetch_run, program_share, store_row
 
 _FEW_PROGRAMS = tl.constexpr(512)
@@ -139,7 +140,7 @@ def _gate(
     follow_previous_kernel(S)
     operands = load_operands(key, value, hidden, key_weight, query_weight, row, stream)
     weight = load_weight(conv_weight, stream)
-    start_loads()
+    schedule_fence()
     results = apply_scales(find_scales(operands, stream, eps, S), operands.value, weight)
     store_row(gated, row, stream, results[0])
     store_row(normed, row, stream, results[1])

@@ -14,10 +14,10 @@ from torch import Tensor
 from dispatch.ops.ple import Mode
 
 from ..launch import AlignedView, Launcher, View, follow_previous_kernel
+from ..ptx import schedule_fence
 from .conv import describe, launch_walk
 from .gate import find_scales, load_operands, stream_launcher
 from .gate_decode import try_in_one_kernel
-from .ptx import start_loads
 from .rows import RowSettings, TokenMap, program_share, row_of
 from .tokens import store_scales
 
@@ -39,7 +39,7 @@ def _save_scales(
     follow_previous_kernel(S)
     row = row_of(TokenMap(token_indices, rows), token, True)
     operands = load_operands(key, value, hidden, key_weight, query_weight, row, stream)
-    start_loads()
+    schedule_fence()
     store_scales(scales, token, stream.stream, find_scales(operands, stream, eps, S))
 
 

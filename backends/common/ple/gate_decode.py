@@ -10,9 +10,9 @@ from torch import Tensor
 from dispatch.ops.ple import history_length
 
 from ..launch import AlignedView, Launcher, View, follow_previous_kernel, multiprocessors
+from ..ptx import schedule_fence
 from .conv import Problem, Settings, walk_launcher
 from .gate import apply_scales, find_scales, load_operands, load_weight, prefetch_stream
-from .ptx import start_loads
 from .rows import Channels, TokenMap, channel_block, load_row, padded, prefetch_run, program_share, row_of
 from .tokens import Outputs, Token, finish
 from .walk import NULL_SLOT, convolve, find_slot
@@ -85,7 +85,7 @@ def _gate_and_decode(
     if S.block < S.width:
         taps = load_taps(weights, channels, S)
     history = load_history(state, slot, channels, 0, S.history, S)
-    start_loads()
+    schedule_fence()
 
     gated, normed = apply_scales(find_scales(operands, stream, eps, S), own_value, weight)
     if S.block >= S.width:  # Any sooner, their registers would leave room for only one program.

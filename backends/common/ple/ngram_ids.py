@@ -52,7 +52,7 @@ def _hash_ngrams(
         recent += (tl.load(ids.ptr + at * ids.strides[0], is_token & (at >= 0)),)
         factors += (tl.load(multipliers.ptr + back * multipliers.strides[0]),)
 
-    request = find_requests(starts, requests, rounds, token, None)[:, None]
+    request = find_requests(starts, requests, rounds, token)[:, None]
     place = token[:, None] - tl.load(starts.ptr + request * starts.strides[0], request > 0, other=0)
 
     mixed = tl.broadcast_to(recent[0].to(tl.int64) * factors[0], (S.token_block, S.head_block))

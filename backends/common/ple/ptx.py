@@ -60,21 +60,3 @@ def silu(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def silu_plain(x: tl.tensor) -> tl.tensor:
     return x / (1 + tl.exp(-x))
-
-
-@triton.jit
-def start_loads() -> None:
-    """Keep the assembler from mixing the loads above with the arithmetic below.
-
-    To save registers it would put off some loads until others have arrived, and so wait for memory twice.
-    It moves nothing across this branch, which is never taken.
-    """
-    if has_ptx():
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; mov.u32 $0, %nctaid.z; setp.eq.u32 p, $0, 0; @p trap; }",
-            "=r",
-            [],
-            tl.int32,
-            is_pure=False,
-            pack=1,
-        )

@@ -12,7 +12,7 @@ import triton.language as tl
 from dispatch.ops import ple
 
 from ..launch import AlignedView, View, follow_previous_kernel
-from ..search import find_requests
+from ..search import find_request
 from .gate import load_weight
 from .ptx import narrow, silu, widen
 from .rows import Channels, TokenMap, program_share
@@ -158,8 +158,7 @@ def _span(
 ) -> None:
     """A span of a request of "prefill". Only the first reaches back into the state, so it also writes it."""
     taps = load_taps(batch.weights, channels, S)
-    spans = tl.full((1,), span, tl.int32)
-    request = find_requests(batch.starts, batch.requests + 1, rounds, spans, span_bits).item()
+    request = find_request(batch.starts, batch.requests + 1, rounds, span, span_bits)
     start, end = _start(batch, request), _start(batch, request + 1)
     slot = find_slot(batch.state_indices, batch.has_state, request, batch.requests, batch.slots)
     before = span - request - (start >> span_bits)

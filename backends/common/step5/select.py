@@ -15,6 +15,7 @@ from torch import Tensor
 from dispatch.ops import step5
 
 from ..launch import AlignedView, KernelSettings, Launcher, View, follow_previous_kernel, multiprocessors
+from ..search import find_request, search_rounds
 from .key_tiles import TILE, PageLayout, page_layout, request_keys, tile_count
 from .paged_scores import (
     MOST_COLUMNS,
@@ -31,7 +32,6 @@ from .topk import topk_regions
 SCRATCH_BYTES = 240 * 2**20
 """For scores. It leaves room within 256 MiB for the plan, the top-k and the allocator's rounding."""
 
-_LANES = tl.constexpr(32)
 _FIELDS = tl.constexpr(4)
 
 
@@ -39,6 +39,7 @@ _FIELDS = tl.constexpr(4)
 class _PlanSettings(KernelSettings):
     groups: int
     rows: int
+    row_bits: int
 
 
 @triton.jit
@@ -55,6 +56,7 @@ def _plan_blocks(
     blocks: View,
     current: View,
     requests: tl.int32,
+    rounds: tl.int32,
     tokens: tl.int32,
     width: tl.int32,
     topk: tl.int32,
@@ -65,11 +67,10 @@ def _plan_blocks(
     Rows are cut at each multiple of `S.rows` and at each request's start, so a block may be empty.
     """
     follow_previous_kernel(S)
-    block, request = tl.program_id(0), -1
-    for first in range(0, requests + 1, _LANES):
-        other = first + tl.arange(0, _LANES)
-        first_block = _boundary(starts, other, requests, tokens) * S.groups // S.rows + other + 1
-        request += tl.sum(((first_block <= block) & (other <= requests)).to(tl.int32))
+    block = tl.program_id(0)
+    request = find_request(starts, requests + 1, rounds, block - 1, S.row_bits, S.groups)
+    if block <= _boundary(starts, 0, requests, tokens) * S.groups // S.rows:
+        request = -1
 
     end_token = _boundary(starts, request + 1, requests, tokens)
     cut = (block - request - 1) * S.rows
@@ -155,7 +156,8 @@ def _score_window(
 def _launchers(groups: int, pages: PageLayout) -> tuple[Launcher[_PlanSettings], Launcher[ScoreSettings]]:
     heads = step5.SCORED_HEADS
     score = score_launcher(_score_window, groups, MOST_COLUMNS // heads, heads, step5.CHANNELS, pages, False)
-    return Launcher(_plan_blocks, _PlanSettings(groups, 2 * score.settings.block_rows), num_warps=1), score
+    rows = 2 * score.settings.block_rows
+    return Launcher(_plan_blocks, _PlanSettings(groups, rows, rows.bit_length() - 1), num_warps=1), score
 
 
 def summary_select_prefill(
@@ -171,7 +173,7 @@ def summary_select_prefill(
     out: Tensor,
 ) -> None:
     (tokens, groups, _, _), (pages, page_keys, _) = query.shape, mean.shape
-    rows, requests, listed = tokens * groups, len(query_start_loc) - 1, block_table.shape[1] * page_keys
+    rows, requests, listed = tokens * groups, query_start_loc.shape[0] - 1, block_table.shape[1] * page_keys
     # Regions past the table tie at 0, so only the first `topk` of them can be chosen.
     width = min(capacity, listed + topk)
     plan, score = _launchers(groups, page_layout(mean))
@@ -182,7 +184,8 @@ def summary_select_prefill(
     blocks = query.new_empty((rows // block_rows + requests + 2, _FIELDS.value), dtype=torch.int32)
     current = query.new_empty(rows, dtype=torch.int64)
     scores = query.new_empty_strided((min(window, rows), width), (stride, 1), dtype=torch.float32)
-    plan((len(blocks), 1, 1), (query_start_loc, seq_lens, blocks, current), requests, tokens, width, topk)
+    sizes = requests, search_rounds(requests + 1), tokens, width, topk
+    plan((blocks.shape[0], 1, 1), (query_start_loc, seq_lens, blocks, current), *sizes)
     for first in range(0, max(rows, 1), window):  # Once even with no rows, for a warm-up.
         end = min(first + window, rows)
         score(

@@ -1,10 +1,12 @@
-"""Shares ragged work out on the device: the units of all items in one line, and an equal stretch each."""
+"""Shares ragged work out on the device: the units of all items in one line, and an equal stretch each.
+
+Every warp finds the share by itself, which is quicker than meeting at barriers.
+"""
 
 import triton
 import triton.language as tl
 
-_LANES = tl.constexpr(32)
-"""Every warp finds the share by itself, which is quicker than meeting at barriers."""
+from ..launch import LANES
 
 
 @triton.jit
@@ -25,7 +27,7 @@ def find_share(
         unit, count = _stretch(UNITS(batch, item, items == 1, S), rank, ranks)
     else:
         # Each lane sums a group of consecutive items. Find the group, then the item within it.
-        lane, group = tl.arange(0, _LANES), tl.cdiv(items, _LANES)
+        lane, group = tl.arange(0, LANES), tl.cdiv(items, LANES)
         units = UNITS(batch, lane * group, lane * group < items, S)
         for member in range(1, group):
             units += UNITS(batch, lane * group + member, lane * group + member < items, S)
@@ -36,7 +38,7 @@ def find_share(
         while skipping:
             skipped, unit = _skip(UNITS(batch, item + lane, item + lane < items, S), unit)
             item += skipped
-            skipping = (skipped == _LANES) & (item < items)
+            skipping = (skipped == LANES) & (item < items)
     return item, unit, count
 
 

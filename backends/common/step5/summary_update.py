@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import AlignedView, KernelSettings, Launcher, View, follow_previous_kernel
-from ..search import find_requests, search_rounds
+from ..search import find_request, search_rounds
 from .state import (
     CHANNELS,
     LARGEST_RING,
@@ -184,7 +184,7 @@ def _update(
     else:
         # A region that lies wholly in the call has exactly one row that is a multiple of 8.
         row = (program - requests * shares) * REGION
-        owner = tl.sum(find_requests(starts, requests, rounds, row[None], None))
+        owner = find_request(starts, requests, rounds, row)
         _pool_later_region(_load_request(starts, seq_lens, owner, rows, ring), row, tokens, summaries, S)
 
 

@@ -8,10 +8,10 @@ places. Each call site has its own shared memory, so a loop must pass another ba
 import triton
 import triton.language as tl
 
+from ..launch import LANES
 from ..ptx import has_ptx
 
 WORD_BITS = tl.constexpr(32)
-_LANES = tl.constexpr(32)
 _WORD_BYTES = tl.constexpr(4)
 
 
@@ -57,18 +57,18 @@ def not_below_plain(scores: tl.tensor, floor: tl.tensor) -> tl.tensor:
 def running_sum(values: tl.tensor) -> tl.tuple:
     """The sum of the values up to each thread's own, and that of all."""
     if has_ptx():
-        WARPS: tl.constexpr = values.numel // _LANES
-        sums, warp, lane = _shared_words(WARPS), tl.arange(0, WARPS)[:, None], tl.arange(0, _LANES)
-        running = values.reshape(WARPS, _LANES)
+        WARPS: tl.constexpr = values.numel // LANES
+        sums, warp, lane = _shared_words(WARPS), tl.arange(0, WARPS)[:, None], tl.arange(0, LANES)
+        running = values.reshape(WARPS, LANES)
         for level in tl.static_range(5):
             running = _asm(
                 """{ .reg .pred inside; .reg .b32 earlier; shfl.sync.up.b32 earlier|inside, $1, $2, 0, -1;
                 mov.b32 $0, $1; @inside add.s32 $0, $0, earlier; }""",
                 (running, 1 << level),
             )
-        _store(sums, warp, running, lane == _LANES - 1)
+        _store(sums, warp, running, lane == LANES - 1)
         tl.debug_barrier()
-        earlier = tl.where(lane < warp, _load(sums, (lane % WARPS)[None, :].broadcast_to(WARPS, _LANES)), 0)
+        earlier = tl.where(lane < warp, _load(sums, (lane % WARPS)[None, :].broadcast_to(WARPS, LANES)), 0)
         total = tl.sum(tl.where(lane < WARPS, _load(sums, lane % WARPS), 0))
         return (running + tl.sum(earlier, 1, keep_dims=True)).reshape(values.numel), total
     else:
@@ -101,10 +101,10 @@ def announce_plain(values: tl.tensor, mask: tl.tensor) -> tl.tensor:
 def extremes(lows: tl.tensor, highs: tl.tensor) -> tl.tuple:
     """The least of one tile and the greatest of another."""
     if has_ptx():
-        WARPS: tl.constexpr = lows.shape[1] // _LANES
-        pairs, warp, lane = _shared_words(2 * WARPS), tl.arange(0, WARPS)[:, None], tl.arange(0, _LANES)
-        _store(pairs, 2 * warp, tl.min(tl.min(lows, 0).reshape(WARPS, _LANES), 1)[:, None], lane == 0)
-        _store(pairs, 2 * warp + 1, tl.max(tl.max(highs, 0).reshape(WARPS, _LANES), 1)[:, None], lane == 0)
+        WARPS: tl.constexpr = lows.shape[1] // LANES
+        pairs, warp, lane = _shared_words(2 * WARPS), tl.arange(0, WARPS)[:, None], tl.arange(0, LANES)
+        _store(pairs, 2 * warp, tl.min(tl.min(lows, 0).reshape(WARPS, LANES), 1)[:, None], lane == 0)
+        _store(pairs, 2 * warp + 1, tl.max(tl.max(highs, 0).reshape(WARPS, LANES), 1)[:, None], lane == 0)
         tl.debug_barrier()
         return tl.min(_load(pairs, lane % WARPS * 2)), tl.max(_load(pairs, lane % WARPS * 2 + 1))
     else:
