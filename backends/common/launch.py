@@ -20,6 +20,8 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
+from . import hip
+
 INTERPRETED = triton.knobs.runtime.interpret
 VECTOR_BYTES = 16
 LANES = tl.constexpr(32)
@@ -99,6 +101,8 @@ class Launcher(Generic[Settings]):
             with torch.cuda.device(device):
                 return self(grid, tensors, *scalars)
         compiled, views = self._prepare(device, tensors)
+        if torch.version.hip:
+            hip.require_grid(grid[0], hip.WAVE_THREADS * compiled.metadata.num_warps)
         stream = torch._C._cuda_getCurrentRawStream(device)
         # The three `None`s are launch metadata and profiler hooks. The last stands for the settings.
         compiled.run(

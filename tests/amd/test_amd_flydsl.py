@@ -108,6 +108,14 @@ def test_a_forced_block_is_not_read(card):
     assert card.memory.bytes_read[call["index_cache"].data_ptr()] == 3 * NVFP4_PAGE_BYTES
 
 
+def test_a_batch_past_the_grid_of_hip_is_refused():
+    rows = 2**26
+    score, counts = torch.zeros(()).expand(1, rows, 1), torch.ones((), dtype=torch.int32).expand(rows)
+    blocks = torch.empty(1, rows, 1, dtype=torch.int32)
+    with using(GFX950), pytest.raises(ValueError, match=f"needs {rows} programs, but must need at most"):
+        dispatch.op("index_topk_prefill", score, blocks, max_seq_len=1, num_valid_pages=counts)
+
+
 def test_a_wave_with_more_blocks_than_lanes():
     case = make_case(
         SCORE, "long", index_score.decode, lengths=[270 * 128 - 9] + [5] * 7, pool=20, forced=(1, 1)

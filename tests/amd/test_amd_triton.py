@@ -109,3 +109,14 @@ def _simulate(card, op):
 @pytest.mark.parametrize("op", OPS)
 def test_kernels_pass_a_case_in_the_simulator(on_card, op):
     on_card(_simulate, op)
+
+
+def _select_among(card, rows):
+    scores, current = torch.zeros(()).expand(rows, 1), torch.zeros((), dtype=torch.int64).expand(rows)
+    with dispatch.registered(card.backend()) as backend, dispatch.use(backend.name):
+        dispatch.op("topk_regions", scores, current, 1)
+
+
+def test_a_batch_past_the_grid_of_hip_is_refused(on_card):
+    with pytest.raises(ValueError, match=f"needs {2**24} programs, but must need at most {2**24 - 1}"):
+        on_card(_select_among, 2**24)

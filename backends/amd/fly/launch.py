@@ -21,6 +21,7 @@ import flydsl.compiler as flyc
 import flydsl.expr as fx
 import torch
 
+from ...common import hip
 from ..card import card
 from .memory import View, load
 
@@ -57,6 +58,7 @@ class Launcher:
             compiled = self._compiled[variant] = self._compile(tensors, len(scalars))
         if 0 in grid or warming_up():
             return
+        hip.require_grid(grid[0], self.threads)
         # One array crosses into the compiled host code: FlyDSL converts separate arguments one by one.
         words = array("q", (*grid, *scalars))
         for tensor in tensors:

@@ -4,7 +4,9 @@ import flydsl.expr as fx
 from flydsl.expr import rocdl
 from flydsl.expr.typing import T
 
-LANES = 64
+from ...common.hip import WAVE_THREADS
+
+LANES = WAVE_THREADS
 _SHIFT_WAVE_UP = 0x138
 """The DPP control `wave_shr:1`."""
 
