@@ -6,6 +6,7 @@ import triton.language as tl
 from dispatch.ops import minimax_m3
 
 from ..launch import View
+from ..numbers import bounded
 from ..ptx import prefetch
 
 BLOCK = tl.constexpr(minimax_m3.BLOCK_TOKENS)
@@ -21,7 +22,7 @@ _LONGEST = tl.constexpr(2**31 - 1)
 def load_count(vector: View, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Entries of a vector of lengths, as int32 and not negative."""
     count = tl.load(vector.ptr + index * vector.strides[0], mask, other=0)
-    return tl.minimum(tl.maximum(count, 0), _LONGEST).to(tl.int32)
+    return bounded(count, _LONGEST)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from torch import Tensor
 from dispatch.ops import minimax_m3
 
 from ..launch import AlignedView, KernelSettings, Launcher, View, follow_previous_kernel
+from ..numbers import to_fp8
 from .blocks import BLOCK, WIDTH
 from .nvfp4 import SCALES_START
 
@@ -56,7 +57,7 @@ def _insert(
         _store_nvfp4(page, token, keys, live)
     else:
         if cache.ptr.dtype.element_ty != keys.dtype:
-            keys = keys.to(tl.float32).to(tl.float8e4nv)
+            keys = to_fp8(keys)
         tl.store(page + token * cache.strides[1] + tl.arange(0, WIDTH), keys, live)
 
 

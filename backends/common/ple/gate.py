@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import AlignedView, Launcher, View, follow_previous_kernel
+from ..numbers import rounded
 from ..ptx import schedule_fence
 from .ptx import narrow, widen
 from .rows import Channels, Row, RowSettings, load_row, prefetch_run, program_share, store_row
@@ -93,11 +94,6 @@ def _norm(x: tl.tensor, inverse_rms: tl.tensor, weight: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _rounded(x: tl.tensor, A: tl.constexpr) -> tl.tensor:
-    return x.to(A).to(tl.float32)
-
-
-@triton.jit
 def find_scales(operands: Operands, stream: Channels, eps: tl.tensor, S: tl.constexpr) -> Scales:
     A: tl.constexpr = operands.key.dtype
     # Joined, the two sums share one exchange between warps.
@@ -105,10 +101,10 @@ def find_scales(operands: Operands, stream: Channels, eps: tl.tensor, S: tl.cons
     key_scale, query_scale = tl.split(_inverse_rms(squares, eps, S))
     key = _norm(operands.key, key_scale, operands.key_weight)
     query = _norm(operands.hidden, query_scale, operands.query_weight)
-    dot = _rounded(tl.sum(_terms(widen(key * query), stream)), A)
+    dot = rounded(tl.sum(_terms(widen(key * query), stream)), A)
 
-    match = _rounded(tl.div_rn(dot, S.width**0.5), A)
-    root = _rounded(tl.sqrt_rn(tl.maximum(tl.abs(match), 1e-6)), A)
+    match = rounded(tl.div_rn(dot, S.width**0.5), A)
+    root = rounded(tl.sqrt_rn(tl.maximum(tl.abs(match), 1e-6)), A)
     # What is neither above nor below 0 is 0 or NaN, and stays so.
     gate = tl.sigmoid(tl.where(match > 0, root, tl.where(match < 0, -root, match))).to(A)
     return Scales(gate, _inverse_rms(_squares(gate * operands.value, stream), eps, S))

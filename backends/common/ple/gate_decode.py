@@ -13,7 +13,7 @@ from ..launch import AlignedView, Launcher, View, follow_previous_kernel, multip
 from ..ptx import schedule_fence
 from .conv import Problem, Settings, walk_launcher
 from .gate import apply_scales, find_scales, load_operands, load_weight, prefetch_stream
-from .rows import Channels, TokenMap, channel_block, load_row, padded, prefetch_run, program_share, row_of
+from .rows import Channels, TokenMap, channel_block, load_row, prefetch_run, program_share, row_of
 from .tokens import Outputs, Token, finish
 from .walk import NULL_SLOT, convolve, find_slot
 from .window import load_history, load_taps, store_state
@@ -70,7 +70,7 @@ def _gate_and_decode(
     S: tl.constexpr,
 ) -> None:
     token, channels = program_share(S)
-    stream = channel_block(channels.stream, 0, padded(S.width), S)
+    stream = channel_block(channels.stream, 0, triton.next_power_of_2(S.width), S)
     prefetch_stream(key, value, hidden, (key_weight, query_weight, conv_weight), token, stream, S)
     prefetch_run(weights.ptr + stream.first * S.taps, S.width * S.taps, (token == 0) & S.packed_taps)
     _prefetch_history(state, state_indices, token, requests, slots, channels, S)

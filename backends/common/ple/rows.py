@@ -50,11 +50,6 @@ class TokenMap(NamedTuple):
     rows: Any
 
 
-@triton.constexpr_function
-def padded(count: int) -> int:
-    return 1 << (count - 1).bit_length()
-
-
 @triton.jit
 def channel_block(stream: tl.tensor, first: tl.tensor, BLOCK: tl.constexpr, S: tl.constexpr) -> Channels:
     # Where the block is wider than the stream, short vectors leave whole registers past its end, and the
@@ -95,5 +90,5 @@ def store_row(rows: View, row: Row, channels: Channels, values: tl.tensor) -> No
 @triton.jit
 def prefetch_run(start: tl.tensor, COUNT: tl.constexpr, wanted: tl.tensor) -> None:
     STEP: tl.constexpr = _PREFETCH_BITS // start.dtype.element_ty.primitive_bitwidth
-    offsets = tl.arange(0, padded((COUNT + STEP - 1) // STEP)) * STEP
+    offsets = tl.arange(0, triton.next_power_of_2((COUNT + STEP - 1) // STEP)) * STEP
     prefetch(start + offsets, (offsets < COUNT) & wanted)

@@ -12,6 +12,7 @@ import triton.language as tl
 from dispatch.ops import ple
 
 from ..launch import AlignedView, View, follow_previous_kernel
+from ..numbers import bounded
 from ..search import find_request
 from .gate import load_weight
 from .ptx import narrow, silu, widen
@@ -54,7 +55,7 @@ def _start(batch: Batch, request: tl.tensor) -> tl.tensor:
     start = tl.load(
         batch.starts.ptr + request * batch.starts.strides[0], request <= batch.requests, batch.tokens
     )
-    return tl.minimum(tl.maximum(start, 0), batch.tokens).to(tl.int32)
+    return bounded(start, batch.tokens)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ..launch import View
-from .rows import Channels, padded
+from .rows import Channels
 
 
 class Slot(NamedTuple):
@@ -73,7 +73,7 @@ def load_history(
     """`S.history` entries: `count` of the state from `first` on, then zeros."""
     history: tl.tuple = ()
     if S.innermost == "entries" and S.history > 0:
-        entries = tl.arange(0, padded(S.history))[None, :]
+        entries = tl.arange(0, triton.next_power_of_2(S.history))[None, :]
         mask = channels.mask[:, None] & (slot.remembers & (entries < count))
         tile = tl.load(_cells(state, slot, first + entries, channels.in_row[:, None], S), mask, other=0.0)
         history = _columns(tile)[: S.history]
@@ -92,7 +92,7 @@ def store_state(
     """Store the first `count` entries of `new`. No other program may read these channels of the slot."""
     tl.debug_barrier()  # Another thread may still have to load what this one overwrites.
     if S.innermost == "entries" and len(new) > 0:
-        entries = tl.arange(0, padded(len(new)))[None, :]
+        entries = tl.arange(0, triton.next_power_of_2(len(new)))[None, :]
         mask = channels.mask[:, None] & (slot.live & (entries < count))
         tl.store(
             _cells(state, slot, entries, channels.in_row[:, None], S), _tile(new, 0, entries.shape[1]), mask

@@ -11,6 +11,7 @@ from torch import Tensor
 from dispatch.ops import step5
 
 from ..launch import AlignedView, KernelSettings, Launcher, View, follow_previous_kernel
+from ..numbers import rounded, to_fp8
 from .state import (
     CHANNELS,
     LARGEST_RING,
@@ -57,11 +58,6 @@ class Update(NamedTuple):
 
 
 @triton.jit
-def _rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    return x.to(DTYPE).to(tl.float32)
-
-
-@triton.jit
 def _load(values: tl.tensor, mask: tl.tensor | None = None) -> tl.tensor:
     return tl.load(values, mask).to(tl.float32)
 
@@ -96,8 +92,8 @@ def _rotate(
     own: tl.tensor, partner: tl.tensor, cos: tl.tensor, sin: tl.tensor, channel: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
     PRODUCT: tl.constexpr = own.dtype if S.native_rope else tl.float32
-    straight = _rounded(own.to(tl.float32) * cos.to(tl.float32), PRODUCT)
-    across = _rounded(partner.to(tl.float32) * sin.to(tl.float32), PRODUCT)
+    straight = rounded(own.to(tl.float32) * cos.to(tl.float32), PRODUCT)
+    across = rounded(partner.to(tl.float32) * sin.to(tl.float32), PRODUCT)
     rotated = tl.where(channel < S.rotated // 2, straight - across, straight + across)
     return tl.where(channel < S.rotated, rotated.to(own.dtype), own)
 
@@ -112,12 +108,7 @@ def _weigh_head(unit: tl.tensor, weight: tl.tensor, DTYPE: tl.constexpr, S: tl.c
     if S.zero_centered:
         return (unit * (weight.to(tl.float32) + 1)).to(DTYPE)
     else:
-        return (_rounded(unit, weight.dtype) * weight.to(tl.float32)).to(DTYPE)
-
-
-@triton.jit
-def _fp8(x: tl.tensor) -> tl.tensor:
-    return x.to(tl.float32).to(tl.float8e4nv)
+        return (rounded(unit, weight.dtype) * weight.to(tl.float32)).to(DTYPE)
 
 
 @triton.jit
@@ -151,17 +142,17 @@ def _queries(
 
     scale = _inverse_rms(x, eps)
     outputs = q.ptr + token * q.strides[0] + group * q.strides[1] + head * CHANNELS
-    tl.store(outputs + channel, _fp8(_weigh_head(x * scale, weight, DTYPE, S)), channel >= S.front)
+    tl.store(outputs + channel, to_fp8(_weigh_head(x * scale, weight, DTYPE, S)), channel >= S.front)
     head_weights = w.ptr + token * w.strides[0] + group * w.strides[1] + head
     tl.store(head_weights, head_weight * S.heads**-0.5)
     for step in tl.static_range(S.heads, SCORED_HEADS, S.heads):
-        tl.store(outputs + step * CHANNELS + channel, _fp8(tl.zeros_like(x)), head + step < SCORED_HEADS)
+        tl.store(outputs + step * CHANNELS + channel, to_fp8(tl.zeros_like(x)), head + step < SCORED_HEADS)
         tl.store(head_weights + step, 0.0, head + step < SCORED_HEADS)
     own, other = (
         _weigh_head(own * scale, own_weight, DTYPE, S),
         _weigh_head(other * scale, other_weight, DTYPE, S),
     )
-    tl.store(outputs + front, _fp8(_rotate(own, other, cos, sin, front, S)))
+    tl.store(outputs + front, to_fp8(_rotate(own, other, cos, sin, front, S)))
 
 
 @triton.jit
@@ -303,9 +294,8 @@ def indexer_norm_rope(
     launch = _launcher(
         num_groups, heads // num_groups, rotated, zero_centered, native_rope, decode_cache is not None
     )
-    programs = -(-tokens // launch.settings.keys_at_once) + -(
-        -tokens * heads // launch.settings.heads_at_once
-    )
+    key_programs = -(-tokens // launch.settings.keys_at_once)
+    programs = key_programs + -(-tokens * heads // launch.settings.heads_at_once)
     inputs = query, key, weights, q_weight, k_weight, k_bias, cos_sin_cache, positions
     state = decode_cache, decode_ring, decode_z, decode_slots, decode_ring_base
     sizes: tuple[int, ...] = (0,) * 5

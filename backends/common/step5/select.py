@@ -15,6 +15,7 @@ from torch import Tensor
 from dispatch.ops import step5
 
 from ..launch import AlignedView, KernelSettings, Launcher, View, follow_previous_kernel, multiprocessors
+from ..numbers import bounded
 from ..search import find_request, search_rounds
 from .key_tiles import TILE, PageLayout, page_layout, request_keys, tile_count
 from .paged_scores import (
@@ -46,7 +47,7 @@ class _PlanSettings(KernelSettings):
 def _boundary(starts: View, request: tl.tensor, requests: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """A request's first token. Tokens that none owns go to two more requests, -1 and `requests`."""
     start = tl.load(starts.ptr + request * starts.strides[0], (request >= 0) & (request <= requests), other=0)
-    return tl.where(request > requests, tokens, tl.minimum(tl.maximum(start, 0), tokens)).to(tl.int32)
+    return tl.where(request > requests, tokens, bounded(start, tokens))
 
 
 @triton.jit

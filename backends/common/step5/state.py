@@ -8,6 +8,7 @@ import triton.language as tl
 from dispatch.ops import step5
 
 from ..launch import View
+from ..numbers import to_fp8
 
 CHANNELS = tl.constexpr(step5.CHANNELS)
 REGION = tl.constexpr(step5.REGION_TOKENS)
@@ -71,7 +72,7 @@ def store_summary(summaries: Summaries, slot: tl.tensor, entries: tl.tuple, mask
     for member in tl.static_range(REGION):
         weight = tl.exp(entries[member][1].to(tl.float32) - largest)
         total, weights = total + weight * entries[member][0].to(tl.float32), weights + weight
-    pooled = tl.div_rn(total, tl.maximum(weights, 1e-20)).to(tl.bfloat16).to(tl.float32).to(tl.float8e4nv)
+    pooled = to_fp8(tl.div_rn(total, tl.maximum(weights, 1e-20)).to(tl.bfloat16))
 
     region = slot // REGION
     page = region // summaries.per_page

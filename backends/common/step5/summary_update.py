@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import AlignedView, KernelSettings, Launcher, View, follow_previous_kernel
+from ..numbers import bounded
 from ..search import find_request, search_rounds
 from .state import (
     CHANNELS,
@@ -57,15 +58,10 @@ def _load_request(starts: View, seq_lens: View, request: tl.tensor, rows: tl.ten
     start = tl.load(starts.ptr + request * starts.strides[0])
     end = tl.load(starts.ptr + (request + 1) * starts.strides[0]).to(tl.int64)
     length = tl.load(seq_lens.ptr + request * seq_lens.strides[0])
-    start, last = _within(start, rows), _within(end, rows)
+    start, last = bounded(start, rows), bounded(end, rows)
     return Request(
-        start, last, length - (end - last) - 1, tl.maximum(_within(end - ring.capacity, rows), start)
+        start, last, length - (end - last) - 1, tl.maximum(bounded(end - ring.capacity, rows), start)
     )
-
-
-@triton.jit
-def _within(row: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(row, 0), rows).to(tl.int32)
 
 
 @triton.jit

@@ -10,9 +10,10 @@ import triton.language as tl
 
 from ..launch import LANES
 from ..ptx import has_ptx
+from . import shared_words
+from .shared_words import WORD_BYTES, asm
 
 WORD_BITS = tl.constexpr(32)
-_WORD_BYTES = tl.constexpr(4)
 
 
 @triton.jit
@@ -58,18 +59,20 @@ def running_sum(values: tl.tensor) -> tl.tuple:
     """The sum of the values up to each thread's own, and that of all."""
     if has_ptx():
         WARPS: tl.constexpr = values.numel // LANES
-        sums, warp, lane = _shared_words(WARPS), tl.arange(0, WARPS)[:, None], tl.arange(0, LANES)
+        sums, warp, lane = shared_words.declare(WARPS), tl.arange(0, WARPS)[:, None], tl.arange(0, LANES)
         running = values.reshape(WARPS, LANES)
         for level in tl.static_range(5):
-            running = _asm(
+            running = asm(
                 """{ .reg .pred inside; .reg .b32 earlier; shfl.sync.up.b32 earlier|inside, $1, $2, 0, -1;
                 mov.b32 $0, $1; @inside add.s32 $0, $0, earlier; }""",
                 (running, 1 << level),
             )
-        _store(sums, warp, running, lane == LANES - 1)
+        shared_words.store(sums, warp, running, lane == LANES - 1)
         tl.debug_barrier()
-        earlier = tl.where(lane < warp, _load(sums, (lane % WARPS)[None, :].broadcast_to(WARPS, LANES)), 0)
-        total = tl.sum(tl.where(lane < WARPS, _load(sums, lane % WARPS), 0))
+        earlier = tl.where(
+            lane < warp, shared_words.load(sums, (lane % WARPS)[None, :].broadcast_to(WARPS, LANES)), 0
+        )
+        total = tl.sum(tl.where(lane < WARPS, shared_words.load(sums, lane % WARPS), 0))
         return (running + tl.sum(earlier, 1, keep_dims=True)).reshape(values.numel), total
     else:
         return running_sum_plain(values)
@@ -84,10 +87,10 @@ def running_sum_plain(values: tl.tensor) -> tl.tuple:
 def announce(values: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """The one value whose `mask` is set."""
     if has_ptx():
-        word = _shared_words(1)
-        _store(word, 0, values, mask)
+        word = shared_words.declare(1)
+        shared_words.store(word, 0, values, mask)
         tl.debug_barrier()
-        return _load(word, 0)
+        return shared_words.load(word, 0)
     else:
         return announce_plain(values, mask)
 
@@ -102,11 +105,17 @@ def extremes(lows: tl.tensor, highs: tl.tensor) -> tl.tuple:
     """The least of one tile and the greatest of another."""
     if has_ptx():
         WARPS: tl.constexpr = lows.shape[1] // LANES
-        pairs, warp, lane = _shared_words(2 * WARPS), tl.arange(0, WARPS)[:, None], tl.arange(0, LANES)
-        _store(pairs, 2 * warp, tl.min(tl.min(lows, 0).reshape(WARPS, LANES), 1)[:, None], lane == 0)
-        _store(pairs, 2 * warp + 1, tl.max(tl.max(highs, 0).reshape(WARPS, LANES), 1)[:, None], lane == 0)
+        pairs, warp, lane = shared_words.declare(2 * WARPS), tl.arange(0, WARPS)[:, None], tl.arange(0, LANES)
+        shared_words.store(
+            pairs, 2 * warp, tl.min(tl.min(lows, 0).reshape(WARPS, LANES), 1)[:, None], lane == 0
+        )
+        shared_words.store(
+            pairs, 2 * warp + 1, tl.max(tl.max(highs, 0).reshape(WARPS, LANES), 1)[:, None], lane == 0
+        )
         tl.debug_barrier()
-        return tl.min(_load(pairs, lane % WARPS * 2)), tl.max(_load(pairs, lane % WARPS * 2 + 1))
+        return tl.min(shared_words.load(pairs, lane % WARPS * 2)), tl.max(
+            shared_words.load(pairs, lane % WARPS * 2 + 1)
+        )
     else:
         return extremes_plain(lows, highs)
 
@@ -120,13 +129,13 @@ def extremes_plain(lows: tl.tensor, highs: tl.tensor) -> tl.tuple:
 def histogram(bins: tl.tensor) -> tl.tensor:
     """For each place, how many of `bins` name it."""
     if has_ptx():
-        counts = _shared_words(bins.numel)
-        own, layer = _own_words(counts, bins.shape[0], bins.shape[1])
-        _store(own, layer, 0, True)
+        counts = shared_words.declare(bins.numel)
+        own, layer = shared_words.own_words(counts, bins.shape[0], bins.shape[1])
+        shared_words.store(own, layer, 0, True)
         tl.debug_barrier()
-        _asm("red.shared.add.u32 [$1], 1;", (counts + bins * _WORD_BYTES,))
+        asm("red.shared.add.u32 [$1], 1;", (counts + bins * WORD_BYTES,))
         tl.debug_barrier()
-        return _load(own, layer)
+        return shared_words.load(own, layer)
     else:
         return histogram_plain(bins)
 
@@ -147,8 +156,8 @@ def list_bits(
     """
     if has_ptx():
         TILE: tl.constexpr = words.numel * DEPTH
-        numbers = _shared_words(TILE)
-        _asm(
+        numbers = shared_words.declare(TILE)
+        asm(
             """{
             .reg .b32 word, at, bit; .reg .pred more;
             mov.b32 word, $1; mov.b32 at, $3;
@@ -156,11 +165,11 @@ def list_bits(
             brev.b32 bit, word; bfind.shiftamt.u32 bit, bit; add.u32 bit, bit, $2; st.shared.b32 [at], bit;
             add.u32 at, at, 4; sub.u32 bit, word, 1; and.b32 word, word, bit; bra next;
             done: }""",
-            (words, first_numbers, numbers + first_places * _WORD_BYTES, numbers + TILE * _WORD_BYTES),
+            (words, first_numbers, numbers + first_places * WORD_BYTES, numbers + TILE * WORD_BYTES),
         )
         tl.debug_barrier()
-        own, layer = _own_words(numbers, DEPTH, words.numel)
-        return _load(own, layer)
+        own, layer = shared_words.own_words(numbers, DEPTH, words.numel)
+        return shared_words.load(own, layer)
     else:
         return list_bits_plain(words, first_numbers, first_places, DEPTH)
 
@@ -181,44 +190,3 @@ def list_bits_plain(
     for level in tl.static_range(4, -1, -1):
         bit += tl.where(count_bits(word & (1 << (bit + (1 << level))) - 1) <= earlier, 1 << level, 0)
     return (tl.gather(first_numbers, owner, 0) + bit).reshape(DEPTH, THREADS)
-
-
-@triton.constexpr_function
-def _declaration(words: int) -> str:
-    return f"{{ .shared .align 16 .b32 words[{words}]; mov.u32 $0, words; }}"
-
-
-@triton.jit
-def _shared_words(COUNT: tl.constexpr) -> tl.tensor:
-    """The address of shared memory that belongs to this call site."""
-    return _asm(_declaration(COUNT), ())
-
-
-@triton.jit
-def _own_words(words: tl.tensor, DEPTH: tl.constexpr, THREADS: tl.constexpr) -> tl.tuple:
-    """A tile's places, as each thread's address and indices from it, so that its accesses merge."""
-    return words + tl.arange(0, THREADS)[None, :] * (DEPTH * _WORD_BYTES), tl.arange(0, DEPTH)[:, None]
-
-
-@triton.jit
-def _load(words: tl.tensor, index: tl.tensor) -> tl.tensor:
-    return _asm("ld.shared.b32 $0, [$1];", (words + index * _WORD_BYTES,))
-
-
-@triton.jit
-def _store(words: tl.tensor, index: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    _asm(
-        "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.shared.b32 [$1], $2; }",
-        (words + index * _WORD_BYTES, values, tl.cast(mask, tl.int32)),
-    )
-
-
-@triton.constexpr_function
-def _registers(operands: int) -> str:
-    return "=r" + ",r" * operands
-
-
-@triton.jit
-def _asm(TEXT: tl.constexpr, operands: tl.tuple) -> tl.tensor:
-    """PTX with side effects, on 32-bit operands."""
-    return tl.inline_asm_elementwise(TEXT, _registers(len(operands)), operands, tl.int32, False, pack=1)

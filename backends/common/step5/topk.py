@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import KernelSettings, Launcher, View, follow_previous_kernel, multiprocessors
+from ..numbers import bounded
 from .tally import WORD_BITS
 from .topk_search import THREADS, find_best, gather, scatter
 
@@ -32,11 +33,6 @@ class Settings(KernelSettings):
 
 
 @triton.jit
-def _candidates(current: tl.tensor, width: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(current, 0), width).to(tl.int32)
-
-
-@triton.jit
 def _parts(count: tl.tensor, most: tl.tensor) -> tl.tensor:
     return tl.where(count > LONG_ROW, tl.minimum(tl.cdiv(count, PART), most), 1)
 
@@ -48,7 +44,7 @@ def _shortlist(
     """A row of `lists` gets the scores, then the ids, of the k best of each part."""
     follow_previous_kernel(S)
     row, part = tl.program_id(0), tl.program_id(1)
-    count = _candidates(tl.load(current.ptr + row * current.strides[0]), width)
+    count = bounded(tl.load(current.ptr + row * current.strides[0]), width)
     parts = _parts(count, tl.num_programs(1))
     if (parts > 1) & (part < parts):
         length = tl.cdiv(count, parts * WORD_BITS) * WORD_BITS
@@ -75,7 +71,7 @@ def _topk(
     follow_previous_kernel(S)
     row = tl.program_id(0)
     region = tl.load(current.ptr + row * current.strides[0])
-    count, regions = _candidates(region, width), out.ptr + row * out.strides[0]
+    count, regions = bounded(region, width), out.ptr + row * out.strides[0]
     tl.store(regions + k, region)
     if count <= k:
         rank = tl.arange(0, S.depth * THREADS // 2)
