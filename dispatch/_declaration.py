@@ -12,8 +12,8 @@ import torch
 from . import _registry, _tracing
 from ._backend import Implementation
 from ._checks import Checks, Rule
-from ._device import describe
-from ._environment import is_set
+from ._device import describe, is_capturing
+from ._environment import debugging
 from ._parameters import parameters_of, result_tensor_count
 from ._selection import Route, named_backend
 from .arguments import ArgumentError, Limit
@@ -72,6 +72,9 @@ class Op:
     def route(self, device: torch.device) -> Route:
         return Route(self.name, describe(device), named_backend.get())
 
+    def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.signature.parameters, args, strict=False), **kwargs)
+
     def warm_up(
         self, implementation: Implementation, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> None:
@@ -84,7 +87,7 @@ class Op:
         with _registry.lock:
             settled = not _registry.plugins().waiting
             run = self.route(device).runner()
-            if self._value_rule and _debugging() and device.type != "meta":
+            if self._value_rule and debugging() and device.type != "meta":
                 run = functools.partial(self._check_values_and_run, self._value_rule, run, device)
             if settled:
                 self.routes[named_backend.get()][device] = run
@@ -93,8 +96,8 @@ class Op:
     def _check_values_and_run(
         self, rule: Rule, run: Callable[..., None], device: torch.device, /, *args: Any, **kwargs: Any
     ) -> None:
-        if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
-            given = dict(zip(self.signature.parameters, args, strict=False)) | kwargs
+        if not is_capturing(device):
+            given = self.by_name(args, kwargs)
             try:
                 rule(*(given[name] for name in inspect.signature(rule).parameters))
             except ArgumentError as error:
@@ -146,7 +149,3 @@ class Op:
         linecache.cache[filename] = (0, None, lines, filename)  # Tracebacks then show the source.
         exec(compile("".join(lines), filename, "exec"), namespace)
         return namespace[self.name]
-
-
-def _debugging() -> bool:
-    return is_set("DISPATCH_DEBUG")

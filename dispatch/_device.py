@@ -41,6 +41,10 @@ def describe_gpu(arch: str, index: int | None = None, name: str | None = None) -
     return Device("cuda", index, "amd" if arch.startswith("gfx") else "nvidia", arch, fp8, name)
 
 
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def local_devices() -> list[torch.device]:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     count = torch.accelerator.device_count()

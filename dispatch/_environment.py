@@ -5,3 +5,7 @@ import os
 
 def is_set(variable: str) -> bool:
     return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
+
+
+def debugging() -> bool:
+    return is_set("DISPATCH_DEBUG")

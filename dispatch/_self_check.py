@@ -8,7 +8,7 @@ import torch
 
 from . import _registry
 from ._backend import Backend, Implementation
-from ._device import Device
+from ._device import Device, is_capturing
 from ._errors import describe_error
 
 
@@ -33,9 +33,9 @@ class SelfCheck:
 
     def _try(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str | None:
         op = _registry.find_op(self.op)
-        call = dict(zip(op.signature.parameters, args, strict=False)) | dict(kwargs)
+        call = op.by_name(args, kwargs)
         device = next(value.device for value in call.values() if isinstance(value, torch.Tensor))
-        if _capturing(device):
+        if is_capturing(device):
             raise RuntimeError(
                 f"{self.op}: {self.implementation.name} checks itself on first use on {self.arch}, which "
                 f"cannot happen inside a graph capture; call dispatch.warmup({self.op!r}, ...) before it"
@@ -59,7 +59,3 @@ def self_check(backend: Backend, op: str, implementation: Implementation, device
     if backend.tested_on is None or device.arch in backend.tested_on:
         return None
     return _check_of(op, implementation, device.arch)
-
-
-def _capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

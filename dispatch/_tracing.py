@@ -50,7 +50,7 @@ def _outside_the_graph(op: "Op") -> Callable[..., Any]:
     """No schema can hold a handle, so its op breaks the graph and runs eagerly."""
 
     def call(*values: Any) -> Any:
-        return op.call_eagerly(**dict(zip(op.signature.parameters, values, strict=True)))
+        return op.call_eagerly(**op.by_name(values, {}))
 
     return torch._disable_dynamo(call)  # `torch.compiler.disable` would import Dynamo now.
 

@@ -15,7 +15,7 @@ _DTYPES = None, BF16, FP16, FP32, FP8, UINT8, INT32, INT64
 """A geometry names one by its place, so saved graphs depend on the order. None is the base's own."""
 
 
-def base_of(tensor: Tensor | None) -> tuple[Tensor | None, list[int]]:
+def base_of(tensor: Tensor | None) -> tuple[Tensor | None, list[int | torch.SymInt]]:
     """The tensor that Inductor can safely be given to mutate, or None if there is no such tensor.
 
     The geometry is empty for a tensor that is its own base.

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from dispatch.formats import bits
+
 CHUNK_ELEMENTS = 2**23
 """The size of a temporary. Even in float64, a dozen of them stay under 1 GiB."""
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def chunks(count: int, elements_each: int) -> Iterator[slice]:
@@ -27,7 +27,7 @@ def take(source: Tensor, *index: Tensor) -> Tensor:
     inside, clamped = _bounded(source, index)
     if 0 in source.shape[: len(index)]:
         return source.new_zeros((*inside.shape, *source.shape[len(index) :]))
-    values = _bits(source)[clamped]
+    values = bits(source)[clamped]
     return values.masked_fill_(~_widened(inside, values), 0).view(source.dtype)
 
 
@@ -41,8 +41,8 @@ def put(target: Tensor, index: tuple[Tensor, ...], values: Tensor, where: Tensor
     # or, if there is none, rewrites one cell with its own bits.
     source = torch.where(live, arange(len(live), live), live.byte().argmax())
     places = tuple(axis.flatten()[source] for axis in clamped)
-    new = _bits(values.to(target.dtype)).flatten(0, inside.dim() - 1)[source]
-    cells = _bits(target)
+    new = bits(values.to(target.dtype)).flatten(0, inside.dim() - 1)[source]
+    cells = bits(target)
     cells[places] = torch.where(live.any(), new, cells[tuple(axis[:1] for axis in places)])
 
 
@@ -63,11 +63,6 @@ def _bounded(tensor: Tensor, index: tuple[Tensor, ...]) -> tuple[Tensor, tuple[T
     axes = list(zip(torch.broadcast_tensors(*(axis.long() for axis in index)), tensor.shape, strict=False))
     inside = torch.stack([(axis >= 0) & (axis < size) for axis, size in axes]).all(0)
     return inside, tuple(axis.clamp(0, size - 1) for axis, size in axes)
-
-
-def _bits(tensor: Tensor) -> Tensor:
-    """As integers, which keep NaN payloads and have the indexing kernels that FP8 lacks."""
-    return tensor.detach().view(_INTEGERS[tensor.element_size()])
 
 
 def _widened(mask: Tensor, like: Tensor) -> Tensor:

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from dispatch.arguments import FP8
 from dispatch.distributed import Shard, with_scorer
+from dispatch.formats import to_fp8
 from dispatch.ops.minimax_m3 import BLOCK_TOKENS, INITIAL_SCORE, KEY_WIDTH, LOCAL_SCORE, block_count
 
 from . import nvfp4
 from .indexing import arange, chunks, put, ragged_requests, take
-from .numerics import FP8, best_columns, dot, to_fp8
+from .numerics import best_columns, dot
 
 
 def index_cache_insert(index_k: Tensor, index_cache: Tensor, slot_mapping: Tensor) -> None:
@@ -78,7 +80,9 @@ def index_topk_decode(
     score: Tensor, topk_idx: Tensor, seq_lens: Tensor, *, max_seq_len: int, query_len: int
 ) -> None:
     visible = _visible_tokens(seq_lens[: score.shape[1] // query_len], query_len)
-    index_topk_prefill(score, topk_idx, max_seq_len=max_seq_len, num_valid_pages=_blocks(visible).flatten())
+    index_topk_prefill(
+        score, topk_idx, max_seq_len=max_seq_len, num_valid_pages=block_count(visible).flatten()
+    )
 
 
 def index_topk_prefill(score: Tensor, topk_idx: Tensor, *, max_seq_len: int, num_valid_pages: Tensor) -> None:
@@ -134,7 +138,7 @@ class _Batch:
 
     def write_scores(self, cache: Tensor, init_blocks: int, local_blocks: int, *outputs: Tensor) -> None:
         """Each output takes an equal part of the heads."""
-        held = self.blocks < _blocks(self.seq_lens)[:, None].expand_as(self.visible).reshape(-1, 1)
+        held = self.blocks < block_count(self.seq_lens)[:, None].expand_as(self.visible).reshape(-1, 1)
         parts = self._scores(cache, init_blocks, local_blocks).unflatten(0, (len(outputs), len(outputs[0])))
         for output, scores in zip(outputs, parts, strict=True):
             cells = output[:, self.rows, : len(self.blocks)]
@@ -145,7 +149,7 @@ class _Batch:
             self._scores(cache, init_blocks, local_blocks),
             topk_idx[:, self.rows],
             max_seq_len=self.table.shape[1] * BLOCK_TOKENS,
-            num_valid_pages=_blocks(self.visible).flatten(),
+            num_valid_pages=block_count(self.visible).flatten(),
         )
 
     def _scores(self, cache: Tensor, init_blocks: int, local_blocks: int) -> Tensor:
@@ -162,8 +166,8 @@ class _Batch:
             dots.masked_fill_(tokens >= visible, -math.inf)
             scores[..., blocks] = dots.unflatten(-1, (-1, BLOCK_TOKENS)).amax(-1)
         scores.masked_fill_(self.blocks < init_blocks, INITIAL_SCORE)
-        scores.masked_fill_(self.blocks >= _blocks(visible) - local_blocks, LOCAL_SCORE)
-        scores.masked_fill_(self.blocks >= _blocks(visible), -math.inf)
+        scores.masked_fill_(self.blocks >= block_count(visible) - local_blocks, LOCAL_SCORE)
+        scores.masked_fill_(self.blocks >= block_count(visible), -math.inf)
         return scores.flatten(0, 1).transpose(0, 1)
 
 
@@ -202,7 +206,3 @@ def _prefill_batches(
 
 def _visible_tokens(seq_lens: Tensor, query_len: int) -> Tensor:
     return (seq_lens.long()[:, None] - query_len + 1 + arange(query_len, seq_lens)).clamp(min=0)
-
-
-def _blocks(tokens: Tensor) -> Tensor:
-    return -(-tokens // BLOCK_TOKENS)

@@ -1,20 +1,12 @@
-"""The number formats and roundings that the ops share."""
+"""The roundings, products and orders that the ops share."""
 
 import torch
 from torch import Tensor
-
-FP8 = torch.float8_e4m3fn
-FP8_MAX = 448.0
 
 
 def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
     """x as `dtype` would store it, in fp32."""
     return x.to(dtype).float()
-
-
-def to_fp8(x: Tensor) -> Tensor:
-    """Round to nearest-even, saturating: torch's own cast may overflow to NaN."""
-    return x.float().clamp(-FP8_MAX, FP8_MAX).to(FP8)
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
+from dispatch.arguments import FP8
+from dispatch.formats import to_fp8
 from dispatch.ops.minimax_m3 import BLOCK_TOKENS, NVFP4_CODE_BYTES, NVFP4_GROUP
 
 from .indexing import arange
-from .numerics import FP8, to_fp8
 
 _SIGN = 8
 

@@ -5,10 +5,12 @@ import math
 import torch
 from torch import Tensor
 
+from dispatch.arguments import FP8
+from dispatch.formats import to_fp8
 from dispatch.ops.step5 import CHANNELS, REGION_TOKENS, SCALE_BYTES, DecodeMetadata
 
 from .indexing import arange, chunks, owners, put, ragged_requests, take
-from .numerics import FP8, best_columns, dot, rounded, to_fp8, unit_rms
+from .numerics import best_columns, dot, rounded, unit_rms
 
 _LAST = REGION_TOKENS - 1
 _REGION_ELEMENTS = REGION_TOKENS * 2 * CHANNELS

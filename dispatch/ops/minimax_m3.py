@@ -15,7 +15,7 @@ an index into (0, 0.5, 1, 1.5, 2, 3, 4, 6). Byte `8192 + 8 * t + d // 16` holds 
 largest magnitude of those 16 dimensions over 6.
 """
 
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from torch import Tensor, dtype
 
@@ -31,13 +31,10 @@ from ..arguments import (
     Limit,
     indices,
     reads,
-    require_distinct,
-    require_pages,
-    require_starts,
-    require_values,
     within,
     writes,
 )
+from ._values import require_distinct, require_pages, require_starts, require_values
 
 BLOCK_TOKENS = 128
 KEY_WIDTH = 128
@@ -71,7 +68,10 @@ _REQUEST_VECTORS = Limit("q_idx", "H * query_len", 64 * 65535)
 _VECTORS = Limit("q_idx", "T * H")
 
 
-def block_count(tokens: int) -> int:
+Tokens = TypeVar("Tokens", int, Tensor)
+
+
+def block_count(tokens: Tokens) -> Tokens:
     return -(-tokens // BLOCK_TOKENS)
 
 
@@ -134,7 +134,7 @@ def _slot_values(index_cache: Tensor, slot_mapping: Tensor, index_k: Tensor) -> 
 
 def _paging_values(index_cache: Tensor, block_table: Tensor, seq_lens: Tensor, max_seq_len: int) -> None:
     require_values("seq_lens", seq_lens, 0, max_seq_len)
-    require_pages("block_table", block_table, -(-seq_lens // BLOCK_TOKENS), len(index_cache))
+    require_pages("block_table", block_table, block_count(seq_lens), len(index_cache))
 
 
 def _decode_values(

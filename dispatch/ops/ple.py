@@ -19,13 +19,11 @@ from ..arguments import (
     Limit,
     indices,
     reads,
-    require_distinct,
-    require_starts,
-    require_values,
     within,
     writes,
 )
 from ._ragged import has_first_start
+from ._values import require_distinct, require_starts, require_values
 
 NULL_SLOT = 0
 

@@ -31,14 +31,11 @@ from ..arguments import (
     Limit,
     indices,
     reads,
-    require_distinct,
-    require_pages,
-    require_starts,
-    require_values,
     within,
     writes,
 )
 from ._ragged import has_first_start
+from ._values import require_distinct, require_pages, require_starts, require_values
 
 CHANNELS = 256
 REGION_TOKENS = 8

@@ -1,13 +1,9 @@
-"""Tensors as raw bits, so that NaN payloads and signed zeros count."""
+"""Copies and poison, bit for bit, so that NaN payloads and signed zeros count."""
 
 import torch
 from torch import Tensor
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def bits(tensor: Tensor) -> Tensor:
-    return tensor.detach().view(_INTEGERS[tensor.element_size()])
+from ..formats import bits
 
 
 def snapshot(tensor: Tensor) -> Tensor:

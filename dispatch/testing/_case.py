@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._registry import find_op
 from ..arguments import FP32, INT32, INT64
-from ._bits import bits
+from ..formats import bits
 from ._draw import Draw, default_dtype
 from .layouts import Guarded, Layout, allocate_guarded, packed
 

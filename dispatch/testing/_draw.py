@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import FP8, FP32, INT64
-
-FP8_MAX = 448
+from ..formats import to_fp8
 
 
 class Draw:
@@ -36,7 +35,7 @@ class Draw:
 
 def cast_to(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Saturates on the way to FP8."""
-    return (values.clamp(-FP8_MAX, FP8_MAX) if dtype == FP8 else values).to(dtype)
+    return to_fp8(values) if dtype == FP8 else values.to(dtype)
 
 
 @contextmanager

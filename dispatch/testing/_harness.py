@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from .._backend import Implementation
-from .._declaration import _debugging
+from .._environment import debugging
 from .._errors import BackendError
 from .._registry import REFERENCE, find_backend
 from .._selection import use
 from ..arguments import BF16
-from ._bits import bits
+from ..formats import bits
 from ._case import Case, Skip
 from ._compare import judge
 from ._draw import default_dtype
@@ -30,7 +30,7 @@ _REFERENCE_READS_LENGTHS = {"index_score_prefill", "index_select_prefill", "summ
 
 def check_case(case: Case, backend: str, device: torch.device | str = "cpu") -> float:
     """Returns the worst error. Raises `AssertionError` on a mismatch, and `Skip` if the backend declines."""
-    if _debugging() and not case.in_range:
+    if debugging() and not case.in_range:
         raise Skip("DISPATCH_DEBUG refuses the values of this case")
     arguments, watched = case.arguments(torch.device(device))
     trial = Trial(case.op, (), arguments, watched)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from torch import Tensor
 
-from ._bits import bits
+from ..formats import bits
 from .expectations import Exact
 
 Outputs = Mapping[str, Tensor]

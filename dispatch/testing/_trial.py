@@ -18,7 +18,8 @@ from .._backend import Implementation
 from .._errors import BackendError
 from .._registry import REFERENCE, find_op
 from .._selection import use
-from ._bits import bits, first_true, poison, snapshot
+from ..formats import bits
+from ._bits import first_true, poison, snapshot
 from ._tolerance import Answer, Outputs, tolerance_of
 from .layouts import Guarded, allocate_guarded
 
@@ -38,7 +39,7 @@ class Trial:
         """`watched` holds the arguments whose every byte, and whose surroundings, are checked after a run."""
         self.op, self.tolerance = find_op(op), tolerance_of(op)
         self.device, self.args, self.kwargs = self.op.check(*args, **kwargs)
-        self.arguments = dict(zip(self.op.signature.parameters, self.args, strict=False)) | self.kwargs
+        self.arguments = self.op.by_name(self.args, self.kwargs)
         given = [p.name for p in self.op.parameters if p.written and self.arguments[p.name] is not None]
         self._written: dict[str, Tensor] = {name: self.arguments[name] for name in given}
         self._watched = dict(watched or {})

@@ -8,7 +8,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ._bits import bits, first_true
+from ..formats import bits
+from ._bits import first_true
 
 FP32_SUM_ERROR = 2e-5
 FP8_SUM_ERROR = 2**-10

@@ -98,11 +98,11 @@ def test_first_use_in_a_graph_capture_asks_for_a_warm_up(add, monkeypatch):
     add(kernel := Kernel())
     call = arguments(OP)
     with monkeypatch.context() as capture:
-        capture.setattr(_self_check, "_capturing", lambda _: True)
+        capture.setattr(_self_check, "is_capturing", lambda _: True)
         with pytest.raises(RuntimeError, match=r"call dispatch.warmup\('index_topk_decode'"):
             dispatch.op(OP, **call)
     dispatch.warmup(OP, **call)
-    monkeypatch.setattr(_self_check, "_capturing", lambda _: True)
+    monkeypatch.setattr(_self_check, "is_capturing", lambda _: True)
     dispatch.op(OP, **call)
     assert kernel.outputs[-1] is call["topk_idx"]
 

@@ -11,8 +11,8 @@ from dispatch_backends.reference import minimax_m3, ple, step5
 
 import dispatch
 from dispatch._registry import find_backend
+from dispatch.formats import bits
 from dispatch.testing import Size, cases_of, cells, check_case, targets
-from dispatch.testing._bits import bits
 from tests.kit.minimax_m3_loops import MinimaxM3
 from tests.kit.step5_loops import Step5
 

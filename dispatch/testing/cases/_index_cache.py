@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ...arguments import BF16, FP8, UINT8
+from ...formats import FP8_MAX
 from ...ops.minimax_m3 import BLOCK_TOKENS, KEY_WIDTH, NVFP4_CODE_BYTES, NVFP4_GROUP, NVFP4_TOKEN_BYTES
-from .._draw import FP8_MAX, Draw, cast_to
+from .._draw import Draw, cast_to
 from ._shared import traps
 
 FORMATS = {"nvfp4": UINT8, "fp8": FP8, "bf16": BF16}

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ...arguments import BF16, FP8, FP32, UINT8
+from ...formats import bits
 from ...ops.minimax_m3 import BLOCK_TOKENS, NVFP4_CODE_BYTES, NVFP4_PAGE_BYTES, block_count
-from .._bits import bits
 from .._tolerance import Answer, tolerance
 from .._trial import run_reference
 from ..expectations import FP8_SUM_ERROR, FP32_SUM_ERROR, Exact, Scores, Selection
