@@ -1,9 +1,9 @@
-"""Inductor's GPU code and CUDA graphs round the real kernels. test_tracing.py has the rest, on the CPU."""
+"""Inductor's GPU code and CUDA graphs round the real kernels. The other tracing tests run on the CPU."""
 
 import pytest
 import torch
 from small_calls import OPS, bits, normal, on_gpu, specified, tensors
-from test_tracing import VIEWS, layer_of_an_input, transposed_offset_input
+from test_inductor_views import IN_PLACE, VIEWS
 
 import dispatch
 from dispatch.bench import INTERFACES
@@ -47,7 +47,7 @@ def test_a_graph_captured_on_zeros_replays_with_new_values_lengths_and_tables(op
     assert bits(specified(op, result, named)) == eager(op)
 
 
-@pytest.mark.parametrize("step", [layer_of_an_input, transposed_offset_input], ids=lambda step: step.__name__)
+@pytest.mark.parametrize("step", IN_PLACE, ids=lambda step: step.__name__)
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 def test_a_view_is_written_where_it_lies_and_not_copied(step, dynamic):
     def pool_and_memory_after(step_function):

@@ -14,6 +14,7 @@ EXAMPLES = int(os.environ.get("DRAWN_EXAMPLES", "6"))
 
 ROW_LAYOUTS = layouts.packed, layouts.unaligned, layouts.padded, layouts.sliced
 """Those that keep a last stride of 1."""
+SUMMARY_CACHE_LAYOUTS = layouts.packed, layouts.pooled, layouts.unaligned
 
 
 def case_settings(layouts_by_name=None, /, **strategies):

@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 from dispatch.testing import layouts
 from dispatch.testing.cases import norm_rope, summary_update, topk_regions
 from dispatch.testing.cases._score_rows import PATTERNS
-from tests.drawn.strategies import ROW_LAYOUTS, case_settings, drawn_test, lengths_near
+from tests.drawn.strategies import ROW_LAYOUTS, SUMMARY_CACHE_LAYOUTS, case_settings, drawn_test, lengths_near
 
-CACHE_LAYOUTS = layouts.packed, layouts.pooled, layouts.unaligned
 STATE = {"per_page": st.integers(1, 8), "spread": st.sampled_from([0, 70]), "padding": st.booleans()}
 PROJECTIONS = {
     "groups": st.integers(1, 4),
@@ -23,7 +22,10 @@ PROJECTIONS = {
 test_norm_rope = drawn_test(
     {"indexer_norm_rope": norm_rope.norm_rope},
     case_settings(
-        {"decode_cache": CACHE_LAYOUTS, **dict.fromkeys([*norm_rope.INPUTS, "decode_z"], ROW_LAYOUTS)},
+        {
+            "decode_cache": SUMMARY_CACHE_LAYOUTS,
+            **dict.fromkeys([*norm_rope.INPUTS, "decode_z"], ROW_LAYOUTS),
+        },
         positions=st.lists(lengths_near(8, norm_rope.TABLE_ROWS - 1), min_size=4, max_size=7),
         updated=st.none() | st.integers(0, 4),
         capacity=st.integers(7, 20),
@@ -36,7 +38,7 @@ test_summary_update = drawn_test(
     {"summary_update": summary_update.update},
     case_settings(
         {
-            "mean": CACHE_LAYOUTS,
+            "mean": SUMMARY_CACHE_LAYOUTS,
             "ring": ROW_LAYOUTS,
             "key": (*ROW_LAYOUTS, layouts.stepped),
             "z": ROW_LAYOUTS,

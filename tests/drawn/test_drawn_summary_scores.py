@@ -4,10 +4,9 @@ from hypothesis import strategies as st
 
 from dispatch.testing import layouts
 from dispatch.testing.cases import summary_scores
-from tests.drawn.strategies import ROW_LAYOUTS, case_settings, drawn_test, lengths_near
+from tests.drawn.strategies import ROW_LAYOUTS, SUMMARY_CACHE_LAYOUTS, case_settings, drawn_test, lengths_near
 
-CACHE_LAYOUTS = layouts.packed, layouts.pooled, layouts.unaligned
-SUMMARY_LAYOUTS = {"mean": CACHE_LAYOUTS, "query": ROW_LAYOUTS, "weights": ROW_LAYOUTS}
+SUMMARY_LAYOUTS = {"mean": SUMMARY_CACHE_LAYOUTS, "query": ROW_LAYOUTS, "weights": ROW_LAYOUTS}
 PAGES = st.sampled_from([1, 2, 4, 6, 8, 32, 64, 96])
 
 test_decode = drawn_test(
@@ -39,7 +38,7 @@ test_select = drawn_test(
 test_logits = drawn_test(
     {"paged_mqa_logits": summary_scores.logits},
     case_settings(
-        {"kv_fused": CACHE_LAYOUTS, "q": ROW_LAYOUTS, "weights": (*ROW_LAYOUTS, layouts.stepped)},
+        {"kv_fused": SUMMARY_CACHE_LAYOUTS, "q": ROW_LAYOUTS, "weights": (*ROW_LAYOUTS, layouts.stepped)},
         lengths=st.lists(lengths_near(64, 200), min_size=1, max_size=4),
         rows=st.integers(1, 5),
         heads=st.sampled_from([4, 8, 16, 32, 64]),

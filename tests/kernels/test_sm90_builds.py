@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from dispatch_backends.nvidia import ARCHITECTURES
 
 import dispatch
 from dispatch._registry import find_backend
@@ -29,6 +30,17 @@ def test_production_kernels_fit(compiler, op, request):
         reason = "tuned to 255 registers under Triton 3.6; under 3.8 one variant spills 16 bytes"
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
     offline.require_fit(kernels, "sm_90")
+
+
+@pytest.mark.parametrize("card", [card for card in ARCHITECTURES if card != "sm_90"])
+def test_production_kernels_fit_the_untried_cards(card, pytestconfig):
+    if pytestconfig.getoption("size") != "production":
+        pytest.skip("takes minutes; run with --size production")
+    with offline.compiler(card) as process:
+        for op in find_backend("nvidia").ops:
+            kernels = process.submit(offline.production_kernels, "nvidia", op, card).result()
+            assert kernels or op.endswith("_prefill"), op
+            assert [k for k in kernels if k.shared_bytes > offline.CARDS[card].shared_bytes] == []
 
 
 def variants(op, *sizes):
