@@ -26,6 +26,8 @@ INTERPRETED = triton.knobs.runtime.interpret
 VECTOR_BYTES = 16
 LANES = tl.constexpr(32)
 """The threads of an NVIDIA warp. A vector of this length is reduced with no barrier."""
+THROUGH_L1, PAST_L1 = tl.constexpr(""), tl.constexpr(".cg")
+"""A load before `follow_previous_kernel` may be stale. It goes past L1, so that no later load sees it."""
 
 _POINTER_TYPES = {
     torch.bool: "*u1",
@@ -70,7 +72,7 @@ Settings = TypeVar("Settings", bound=KernelSettings)
 def follow_previous_kernel(S: tl.constexpr) -> None:
     """Wait for the stream's previous kernel, then let the next one start loading.
 
-    Every kernel calls this before it touches memory, because its launch may overlap the previous kernel.
+    A launch may overlap the previous kernel, so only prefetching may come before this call.
     """
     if S.overlap:
         tl.extra.cuda.gdc_wait()

@@ -7,6 +7,8 @@ import triton.language as tl
 
 from .launch import INTERPRETED
 
+LINE_BYTES = tl.constexpr(128)
+
 
 def _targets_nvidia(_semantic: Any = None) -> tl.constexpr:
     return tl.constexpr(not INTERPRETED and _semantic.builder.options.backend_name == "cuda")

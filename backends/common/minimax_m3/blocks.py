@@ -5,7 +5,7 @@ import triton.language as tl
 
 from dispatch.ops import minimax_m3
 
-from ..launch import View
+from ..launch import THROUGH_L1, View
 from ..numbers import bounded
 from ..ptx import prefetch
 
@@ -19,9 +19,11 @@ _LONGEST = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
-def load_count(vector: View, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def load_count(
+    vector: View, index: tl.tensor, mask: tl.tensor, CACHE: tl.constexpr = THROUGH_L1
+) -> tl.tensor:
     """Entries of a vector of lengths, as int32 and not negative."""
-    count = tl.load(vector.ptr + index * vector.strides[0], mask, other=0)
+    count = tl.load(vector.ptr + index * vector.strides[0], mask, other=0, cache_modifier=CACHE)
     return bounded(count, _LONGEST)
 
 

@@ -20,6 +20,8 @@ from dispatch.ops import minimax_m3
 
 from ..launch import (
     LANES,
+    PAST_L1,
+    THROUGH_L1,
     AlignedView,
     KernelSettings,
     Launcher,
@@ -28,6 +30,7 @@ from ..launch import (
     multiprocessors,
     only_visiting,
 )
+from ..ptx import LINE_BYTES, prefetch
 from .blocks import (
     BLOCK,
     QUAD,
@@ -35,12 +38,18 @@ from .blocks import (
     block_count,
     load_count,
     operand_order,
+    page_address,
     prefetch_metadata,
     store_scores,
 )
 from .decode_quad import score_quad
 
 LARGEST_GROUP = 8
+_FEW_REQUESTS = tl.constexpr(16)
+_FIRST_PROGRAMS = tl.constexpr(528)
+"""Those that an H100 starts at once."""
+_PREFETCHED_LINES = tl.constexpr(16)
+"""Of each page. More were no quicker on an H100."""
 
 
 @dataclass(frozen=True)
@@ -62,11 +71,30 @@ class Settings(KernelSettings):
 
 
 @triton.jit
-def _own_blocks(batch: tl.tuple, request: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def _own_blocks(
+    batch: tl.tuple, request: tl.tensor, live: tl.tensor, S: tl.constexpr, CACHE: tl.constexpr = THROUGH_L1
+) -> tl.tensor:
     seq_lens, _, width, rank = batch
-    return (
-        tl.minimum(block_count(load_count(seq_lens, request, live)), width) + S.ranks - 1 - rank
-    ) // S.ranks
+    blocks = tl.minimum(block_count(load_count(seq_lens, request, live, CACHE)), width)
+    return (blocks + S.ranks - 1 - rank) // S.ranks
+
+
+@triton.jit
+def _prefetch_pages(
+    cache: View, pages: tl.tensor, table: View, batch: tl.tuple, columns: tl.tensor, S: tl.constexpr
+) -> None:
+    """A small batch's first pages, a warp to each. The previous kernel may yet change them, at no harm."""
+    program, requests, thread = tl.program_id(0), batch[1], tl.arange(0, QUAD * LANES)
+    if (requests <= _FEW_REQUESTS) & (program < _FIRST_PROGRAMS):
+        request, block, line = (
+            program % requests,
+            program // requests * QUAD + thread // LANES,
+            thread % LANES,
+        )
+        entry = table.ptr + request * table.strides[0] + block * table.strides[1]
+        page = page_address(cache, tl.load(entry, block < columns, other=0, cache_modifier=PAST_L1), pages)
+        live = block < _own_blocks(batch, request, True, S, PAST_L1)
+        prefetch(page.to(tl.pointer_type(tl.uint8)) + line * LINE_BYTES, live & (line < _PREFETCHED_LINES))
 
 
 @triton.jit
@@ -141,9 +169,10 @@ def _score_decode(
     S: tl.constexpr,
 ) -> None:
     rank = given_rank if S.ranks > 1 else 0
-    prefetch_metadata(table, seq_lens, requests, tl.cdiv(width - rank, S.ranks))
+    batch, own_width = (seq_lens, requests, width, rank), tl.cdiv(width - rank, S.ranks)
+    prefetch_metadata(table, seq_lens, requests, own_width)
+    _prefetch_pages(cache, pages, table, batch, own_width, S)
     follow_previous_kernel(S)
-    batch = seq_lens, requests, width, rank
     group, place, programs = _find_share(batch, S)
 
     # Each column is one head of one token of one member of the group.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dispatch.ops.ple import history_length
 
-from ..launch import AlignedView, Launcher, View, follow_previous_kernel, multiprocessors
+from ..launch import PAST_L1, AlignedView, Launcher, View, follow_previous_kernel, multiprocessors
 from ..ptx import schedule_fence
 from .conv import Problem, Settings, walk_launcher
 from .gate import apply_scales, find_scales, load_operands, load_weight, prefetch_stream
@@ -35,14 +35,11 @@ def _prefetch_history(
     channels: Channels,
     S: tl.constexpr,
 ) -> None:
-    """The previous kernel may yet change the slot, which would only waste the prefetch.
-
-    The slot is read round L1, so that no stale copy stays there for the load that counts.
-    """
+    """The previous kernel may yet change the slot, which would only waste the prefetch."""
     COUNT: tl.constexpr = min(S.width, S.block)
     small = tl.num_programs(0) <= _PREFETCHED_CHANNELS // COUNT
     at = state_indices.ptr + request * state_indices.strides[0]
-    slot = tl.load(at, small & (request < requests), other=NULL_SLOT, cache_modifier=".cg")
+    slot = tl.load(at, small & (request < requests), other=NULL_SLOT, cache_modifier=PAST_L1)
     for entry in tl.static_range(S.history):
         start = state.ptr + slot * state.strides[0] + entry * state.strides[1] + channels.first
         prefetch_run(start, COUNT, (slot > NULL_SLOT) & (slot < slots))

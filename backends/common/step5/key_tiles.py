@@ -10,12 +10,10 @@ from torch import Tensor
 
 from dispatch.ops import step5
 
-from ..launch import VECTOR_BYTES, KernelSettings, View
-from ..ptx import prefetch
+from ..launch import PAST_L1, THROUGH_L1, VECTOR_BYTES, KernelSettings, View
+from ..ptx import LINE_BYTES, prefetch
 
 TILE = tl.constexpr(64)
-LINE_BYTES = tl.constexpr(128)
-THROUGH_L1, PAST_L1 = tl.constexpr(""), tl.constexpr(".cg")
 _SCALE_BYTES = tl.constexpr(step5.SCALE_BYTES)
 _SCALES_PER_SECTOR = tl.constexpr(8)
 

@@ -16,8 +16,8 @@ from dispatch.ops import step5
 
 from .. import fp8
 from ..launch import Launcher, View
-from ..ptx import prefetch
-from .key_tiles import LINE_BYTES, TILE, Keys, KeySettings, PageLayout, load_scales, load_tile, page_of
+from ..ptx import LINE_BYTES, prefetch
+from .key_tiles import TILE, Keys, KeySettings, PageLayout, load_scales, load_tile, page_of
 
 REGION_BITS = tl.constexpr(step5.REGION_TOKENS.bit_length() - 1)
 MOST_COLUMNS = 128

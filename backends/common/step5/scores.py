@@ -14,10 +14,8 @@ from torch import Tensor
 
 from dispatch.ops import step5
 
-from ..launch import AlignedView, Launcher, View, follow_previous_kernel, multiprocessors
+from ..launch import PAST_L1, THROUGH_L1, AlignedView, Launcher, View, follow_previous_kernel, multiprocessors
 from .key_tiles import (
-    PAST_L1,
-    THROUGH_L1,
     TILE,
     PageLayout,
     page_layout,
