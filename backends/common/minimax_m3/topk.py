@@ -21,6 +21,8 @@ from .blocks import block_count, load_count
 NO_BLOCK = tl.constexpr(-(2**63) + 0xFFFFFFFF)
 """The key below all others. Its low half is the id -1."""
 WARPS_PER_MULTIPROCESSOR = 32
+_TILE = tl.constexpr(1024)
+"""The most scores that a warp holds at a time."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,13 @@ def _load_tile(scores: tl.tensor, top: tl.tensor, DEPTH: tl.constexpr, S: tl.con
 
 
 @triton.jit
+def _prefetch_tile(scores: tl.tensor, end: tl.tensor, S: tl.constexpr) -> None:
+    """One tile ahead is enough. With more, a large batch pushes its own scores out of L2."""
+    below = tl.arange(0, S.lanes) * (_TILE // S.lanes)
+    prefetch(scores + (end - 1 - below), below < end)
+
+
+@triton.jit
 def _nominee_depth(tile: tl.tuple) -> tl.tensor:
     """About where a lane's best score is. A poor choice costs only time, so depth rides in the low bits."""
     best = tl.full(tile[0].shape, -float("inf"), tl.float32)
@@ -130,20 +139,19 @@ def _best_of_last_tile(
 @triton.jit
 def _best_of_row(scores: tl.tensor, count: tl.tensor, S: tl.constexpr) -> tl.tensor:
     lane = tl.arange(0, S.lanes)
-    DEEPEST: tl.constexpr = 1024 // S.lanes
+    DEEPEST: tl.constexpr = _TILE // S.lanes
     if count <= 2 * S.lanes:
         best = _best_of_last_tile(scores, count, 2, S)
     elif count <= 8 * S.lanes:
         best = _best_of_last_tile(scores, count, 8, S)
     else:
-        for end in range(count - 1024, 0, -32 * S.lanes):
-            prefetch(scores + (end - 1 - lane * 32), lane * 32 < end)
+        _prefetch_tile(scores, count - _TILE, S)
         best = _best_of_last_tile(scores, count, DEEPEST, S)
-        for end in range(count - 1024, 0, -1024):
+        for end in range(count - _TILE, 0, -_TILE):
             top = end - 1 - lane
-            best = _admit(
-                best, scores, _load_tile(scores, top, DEEPEST, S), top, tl.zeros(lane.shape, tl.uint32), S
-            )
+            tile = _load_tile(scores, top, DEEPEST, S)
+            _prefetch_tile(scores, end - _TILE, S)
+            best = _admit(best, scores, tile, top, tl.zeros(lane.shape, tl.uint32), S)
     return best
 
 
