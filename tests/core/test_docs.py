@@ -26,7 +26,7 @@ def test_the_ops_page_is_current():
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
 def test_the_samples_of_a_page_run_as_one_script(page, tmp_path):
     (tmp_path / "samples.py").write_text(samples(page), encoding="utf-8")
-    python("samples.py", cwd=tmp_path)
+    python("samples.py", cwd=tmp_path, TORCHINDUCTOR_AUTOGRAD_CACHE="0")  # As in `fresh_compiler`.
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
