@@ -79,12 +79,13 @@ def _insert(best: tl.tensor, keys: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_tile(scores: tl.tensor, top: tl.tensor, DEPTH: tl.constexpr, S: tl.constexpr) -> tl.tuple:
-    """Each lane's `DEPTH` scores, going down from its `top` block, since later blocks win ties."""
-    tile: tl.tuple = ()
-    for depth in tl.static_range(DEPTH):
-        tile += (tl.load(scores + top - depth * S.lanes, top >= depth * S.lanes, other=-float("inf")),)
-    return tile
+def _load_tile(scores: tl.tensor, top: tl.tensor, DEPTH: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """`[lanes, DEPTH]`: each lane's scores, going down from its `top` block, since later blocks win ties.
+
+    `top` must rise with the lane. Triton then gives each thread one lane, with its depth in registers.
+    """
+    below = tl.arange(0, DEPTH) * S.lanes
+    return tl.load((scores + top)[:, None] - below, top[:, None] >= below, other=-float("inf"))
 
 
 @triton.jit
@@ -95,26 +96,22 @@ def _prefetch_tile(scores: tl.tensor, end: tl.tensor, S: tl.constexpr) -> None:
 
 
 @triton.jit
-def _nominee_depth(tile: tl.tuple) -> tl.tensor:
+def _nominee_depth(tile: tl.tensor) -> tl.tensor:
     """About where a lane's best score is. A poor choice costs only time, so depth rides in the low bits."""
-    best = tl.full(tile[0].shape, -float("inf"), tl.float32)
-    for depth in tl.static_range(len(tile)):
-        best = tl.maximum(
-            best, (tile[depth].to(tl.int32, bitcast=True) & -32 | depth).to(tl.float32, bitcast=True)
-        )
-    return best.to(tl.int32, bitcast=True) & (len(tile) - 1)
+    DEPTH: tl.constexpr = tile.shape[1]
+    tagged = tile.to(tl.int32, bitcast=True) & -32 | tl.arange(0, DEPTH)
+    return tl.max(tagged.to(tl.float32, bitcast=True), 1).to(tl.int32, bitcast=True) & (DEPTH - 1)
 
 
 @triton.jit
 def _admit(
-    best: tl.tensor, scores: tl.tensor, tile: tl.tuple, top: tl.tensor, listed: tl.tensor, S: tl.constexpr
+    best: tl.tensor, scores: tl.tensor, tile: tl.tensor, top: tl.tensor, listed: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
     """Insert each score of the tile that may beat the k-th best. `listed` has a bit for each that is in."""
     floor = _flip_negatives((_broadcast(best, S.k - 1) >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
-    beaten = listed
-    for depth in tl.static_range(len(tile)):
-        beaten = tl.where(tile[depth] < floor, beaten | (1 << depth), beaten)
-    depths = tl.minimum((top + S.lanes) // S.lanes, len(tile))
+    bit = tl.full((), 1, tl.uint32) << tl.arange(0, tile.shape[1]).to(tl.uint32)
+    beaten = listed | tl.sum(tl.where(tile < floor[:, None], bit, 0), 1)
+    depths = tl.minimum((top + S.lanes) // S.lanes, tile.shape[1])
     pending = ~beaten & ((tl.full((), 1, tl.int64) << depths) - 1).to(tl.uint32)
     while tl.max(pending) != 0:
         lowest = pending & (~pending + 1)
@@ -128,7 +125,7 @@ def _admit(
 def _best_of_last_tile(
     scores: tl.tensor, count: tl.tensor, DEPTH: tl.constexpr, S: tl.constexpr
 ) -> tl.tensor:
-    top = count - 1 - tl.arange(0, S.lanes)
+    top = count - S.lanes + tl.arange(0, S.lanes)
     tile = _load_tile(scores, top, DEPTH, S)
     depth = _nominee_depth(tile)
     nominee = top - depth * S.lanes
@@ -148,7 +145,7 @@ def _best_of_row(scores: tl.tensor, count: tl.tensor, S: tl.constexpr) -> tl.ten
         _prefetch_tile(scores, count - _TILE, S)
         best = _best_of_last_tile(scores, count, DEEPEST, S)
         for end in range(count - _TILE, 0, -_TILE):
-            top = end - 1 - lane
+            top = end - S.lanes + lane
             tile = _load_tile(scores, top, DEEPEST, S)
             _prefetch_tile(scores, end - _TILE, S)
             best = _admit(best, scores, tile, top, tl.zeros(lane.shape, tl.uint32), S)
