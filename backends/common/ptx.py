@@ -1,21 +1,11 @@
 """Inline PTX. A helper that computes has a plain twin, for other vendors and for Triton's interpreter."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
-from .launch import INTERPRETED
+from .target import has_ptx
 
 LINE_BYTES = tl.constexpr(128)
-
-
-def _targets_nvidia(_semantic: Any = None) -> tl.constexpr:
-    return tl.constexpr(not INTERPRETED and _semantic.builder.options.backend_name == "cuda")
-
-
-has_ptx = _targets_nvidia if INTERPRETED else tl.core.builtin(_targets_nvidia)
-"""Inside a kernel: whether it is being compiled for an NVIDIA card, whatever card this machine has."""
 
 
 @triton.jit

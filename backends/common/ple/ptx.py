@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..ptx import has_ptx
+from ..target import has_ptx
 
 
 @triton.jit

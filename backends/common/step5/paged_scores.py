@@ -17,6 +17,7 @@ from dispatch.ops import step5
 from .. import fp8
 from ..launch import Launcher, View
 from ..ptx import LINE_BYTES, prefetch
+from ..target import has_little_shared_memory
 from .key_tiles import TILE, Keys, KeySettings, PageLayout, load_scales, load_tile, page_of
 
 REGION_BITS = tl.constexpr(step5.REGION_TOKENS.bit_length() - 1)
@@ -121,7 +122,8 @@ def score_block(
     cells, key = tl.broadcast(cells[None, :], tl.arange(0, TILE)[:, None])
     cells, room, key = _thread_order(cells), _thread_order(row_ends - key), _thread_order(key)
 
-    for first in tl.range(first_key, end_key, TILE, num_stages=S.stages):
+    STAGES: tl.constexpr = 2 if has_little_shared_memory() else S.stages
+    for first in tl.range(first_key, end_key, TILE, num_stages=STAGES):
         dots = fp8.dot(_operand(load_tile(keys, page, run + first, S), ROWS * HEADS, S), queries)
         terms = tl.maximum(dots, 0.0) * weights
         terms = terms.reshape(TILE, ROWS // NEAR_ROWS, HEADS // NEAR_HEADS, NEAR_ROWS, NEAR_HEADS)

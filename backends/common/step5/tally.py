@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ..launch import LANES
-from ..ptx import has_ptx
+from ..target import has_ptx
 from . import shared_words
 from .shared_words import WORD_BYTES, asm
 
