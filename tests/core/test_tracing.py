@@ -64,8 +64,7 @@ def test_export(op, strict):
 @every_op
 def test_opcheck(op):
     given = {"mode_name" if name == "mode" else name: value for name, value in arguments(op).items()}
-    checks = ["test_autograd_registration", "test_faketensor"]
-    checks.append("test_aot_dispatch_dynamic")
+    checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
     # The schema check compares tensors with operators that FP8 lacks.
     if op != "indexer_norm_rope" and all(tensor.dtype != FP8 for tensor in tensors(given).values()):
         checks.append("test_schema")
